@@ -50,6 +50,20 @@ def fla_gated_delta_rule(
     )
 
 
+def has_fla() -> bool:
+    return _fla_ops() is not None
+
+
+def fla_convolution(x: Tensor, weight: Tensor, past: Tensor | None, boundaries: Tensor | None) -> Tensor:
+    """SiLU of `x` [B, T, C] filtered by `weight` [C, 1, W], after `past` [B, C, W] or within documents."""
+    try:
+        from fla.modules.causal_conv1d import causal_conv1d
+    except ImportError as error:
+        raise ImportError("This flash-linear-attention is too old. Install version 0.6.2 or later.") from error
+    rows = x if boundaries is None else x.flatten(0, 1)[None]
+    return causal_conv1d(rows, weight[:, 0], initial_state=past, activation="silu", cu_seqlens=boundaries)[0].view_as(x)
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "reference": reference_gated_delta_rule,
     "chunked": chunked_gated_delta_rule,

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from .configuration_hybrid_gdn import HybridGDNConfig
-from .dispatch import gated_delta_rule
+from .dispatch import fla_convolution, gated_delta_rule, has_fla
+from .fused import is_plain, may_fuse, may_fuse_step
 from .layout import TokenLayout
 from .memory import LayerMemory
 from .recurrence import widened
@@ -126,22 +127,54 @@ class GatedDeltaNet(RecurrentMixer):
         self.o_proj = nn.Linear(inner, config.hidden_size, bias=False)
         self.conv1d = CausalConvolution(3 * inner, config.conv_kernel_size)
 
-    def read(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor:
-        """The recurrence's output [B, T, H, D], before the norm and the output gate."""
-        width = self.config.conv_kernel_size
-        projected = torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], -1)
-        stream = memory.extend(width, projected, layout)[:, 1:]
-        reach = None
+    def _convolve(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> list[Tensor]:
+        """q, k and v, each [B, T, H * D], after the convolution and SiLU."""
+        width, past = self.config.conv_kernel_size, memory.stored(0)
+        projected = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
+        # fla cannot carry a history over pads, nor keep one for the backward pass that the cache overwrites.
+        simple = past is None or (layout.real is None and not memory.recording and not torch.is_grad_enabled())
+        fusing = simple and x.shape[1] > 1 and may_fuse(self.config, x) and has_fla()
+        if fusing and is_plain(self.conv1d, CausalConvolution):
+            pasts = [None] * 3 if past is None else past.chunk(3, 1)
+            parts = zip(projected, self.conv1d.weight.chunk(3), pasts, strict=True)
+            convolved = [fla_convolution(*part, layout.boundaries) for part in parts]
+            if memory.cache is not None:
+                memory.append(0, width, torch.cat(projected, -1))
+            return convolved
+        stream, reach = memory.extend(width, torch.cat(projected, -1), layout)[:, 1:], None
         if layout.starts is not None:
             reach = layout.token_index(torch.full((len(x), 1), width, device=x.device), x.shape[1])
-        q, k, v = self.split_heads(F.silu(self.conv1d(stream, reach))).chunk(3, 2)
+        return list(F.silu(self.conv1d(stream, reach)).chunk(3, 2))
+
+    def read(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor:
+        """The recurrence's output [B, T, H, D], before the norm and the output gate."""
+        q, k, v = map(self.split_heads, self._convolve(x, layout, memory))
         return self.recur(x, q, k, v, widened(self.b_proj(x)).sigmoid(), layout, memory)
+
+    def _fused_step(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor | None:
+        """A single token's gated read from one kernel, which advances the cache. None where that does not apply."""
+        if memory.state is None or memory.recording or layout.real is not None or not may_fuse_step(self.config, x):
+            return None
+        history, conv, decay, norm = memory.stored(0), self.conv1d, self.decay_bias, self.norm
+        if history is None or not (history.is_contiguous() and memory.state.is_contiguous()):
+            return None
+        if not (is_plain(conv, CausalConvolution) and is_plain(decay, Decay) and is_plain(norm, GatedRMSNorm)):
+            return None
+
+        from .step_kernel import gated_delta_step
+
+        projections = [getattr(self, f"{name}_proj")(x) for name in "qkvgab"]
+        parameters: list[Tensor] = [conv.weight, decay.A_log, decay.dt_bias, norm.weight]
+        memory.count_token()
+        self.last_backend = "fla"
+        return gated_delta_step(projections, parameters, history, memory.state, norm.eps)
 
     def forward(
         self, hidden_states: Tensor, layout: TokenLayout | None = None, cache: Cache | None = None, **kwargs: Any
     ) -> Tensor:
         """[B, T, hidden] -> [B, T, hidden]."""
-        layout = (layout or TokenLayout()).to(hidden_states.device)
+        layout, memory = (layout or TokenLayout()).to(hidden_states.device), LayerMemory(cache, self.layer_idx)
         x = layout.pads_first(hidden_states)
-        read = self.read(x, layout, LayerMemory(cache, self.layer_idx))
-        return layout.pads_back(self.o_proj(self.gate(x, read).flatten(2)))
+        if (gated := self._fused_step(x, layout, memory)) is None:
+            gated = self.gate(x, self.read(x, layout, memory)).flatten(2)
+        return layout.pads_back(self.o_proj(gated))

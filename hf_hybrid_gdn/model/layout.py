@@ -1,5 +1,6 @@
 """Where the pads and the document boundaries of a batch are, in the form that recurrent layers need."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -66,7 +67,18 @@ class TokenLayout:
         return cls(order, take(real, order), None if starts is None else take(starts, order))
 
     def to(self, device: torch.device) -> "TokenLayout":
-        return TokenLayout(*(None if x is None else x.to(device) for x in (self.order, self.real, self.starts)))
+        tensors = self.order, self.real, self.starts
+        if all(x is None or x.device == device for x in tensors):
+            return self
+        return TokenLayout(*(None if x is None else x.to(device) for x in tensors))
+
+    @functools.cached_property
+    def boundaries(self) -> Tensor | None:
+        """Where each document starts in the flattened batch, and where the last ends; None if nothing is packed."""
+        if self.starts is None:
+            return None
+        offsets = document_offsets(self.starts).flatten()
+        return torch.nn.functional.pad((offsets == 0).nonzero()[:, 0], (0, 1), value=len(offsets)).int()
 
     def pads_first(self, x: Tensor) -> Tensor:
         """Reorder `x` [B, T, C], with zeros for the pads."""

@@ -79,7 +79,5 @@ def flash_boundaries(config: HybridGDNConfig, layout: TokenLayout) -> dict[str, 
     """The document boundaries as flash attention takes them. Left to itself, it finds them only in a batch of one."""
     if layout.starts is None or layout.real is not None or not is_flash_attention_requested(config):
         return {}
-    offsets = document_offsets(layout.starts).flatten()
-    bounds = torch.nn.functional.pad((offsets == 0).nonzero()[:, 0], (0, 1), value=len(offsets)).int()
-    longest = int(offsets.max()) + 1
+    bounds, longest = layout.boundaries, int(document_offsets(layout.starts).max()) + 1
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

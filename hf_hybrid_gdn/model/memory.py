@@ -38,10 +38,23 @@ class LayerMemory:
         self.state = state.clone() if state is not None and torch.is_grad_enabled() else state
         self.rollback: int = 0 if cache is None else cache.get_recurrent_states_to_keep(layer_idx)
 
+    @property
+    def recording(self) -> bool:
+        """Whether the cache keeps the past, so that tokens can be taken back."""
+        return self.cache is not None and self.cache.is_recording_past(self.layer_idx)
+
+    def stored(self, slot: int) -> Tensor | None:
+        """The cache's own tensor [B, C, size] for a slot, or None before the first call."""
+        return None if self.cache is None else self.cache.get_conv_state(self.layer_idx, slot)
+
+    def count_token(self) -> None:
+        """Stands for `append` to slot 0, when a kernel has shifted one token into it."""
+        if self.cache is not None:
+            self.cache.increase_count(self.layer_idx, 0)
+
     def history(self, slot: int, size: int, like: Tensor) -> Tensor:
         """The last `size` entries, as [B, size, C] like `like`, with zeros before the first."""
-        stored = None if self.cache is None else self.cache.get_conv_state(self.layer_idx, slot)
-        if stored is None:
+        if (stored := self.stored(slot)) is None:
             return like.new_zeros(like.shape[0], size, like.shape[2])
         return F.pad(stored[..., -size:], (max(size - stored.shape[-1], 0), 0)).mT.to(like.dtype)
 
@@ -53,7 +66,7 @@ class LayerMemory:
         """Append `new` [B, T, C] to slot 0, and return it behind the `size` entries that came before."""
         stream = layout.join(self.history(0, size, new), new)
         self.append(0, size, new)
-        if self.cache is not None and layout.real is not None and not self.cache.is_recording_past(self.layer_idx):
+        if self.cache is not None and layout.real is not None and not self.recording:
             # Pads must not push real tokens out of the history.
             self.cache.get_conv_state(self.layer_idx, 0).copy_(stream[:, -size:].mT)
         return stream

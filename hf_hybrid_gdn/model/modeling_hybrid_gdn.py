@@ -8,29 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import Cache, CompileConfig, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding
-from transformers.models.mistral.modeling_mistral import MistralAttention
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding
 from transformers.utils import cached_file, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from .attention import ATTENTION, RMSNorm
 from .configuration_hybrid_gdn import LINEAR, HybridGDNConfig
 from .gated_delta_net import CausalConvolution, Decay, GatedDeltaNet, RecurrentMixer
 from .layout import TokenLayout
 from .masks import flash_boundaries, prepare_masks
 from .memory import fit_cache
+from .replay import StepReplay, can_replay
 from .window import HeadMap, WindowedGatedDeltaNet
 
 REPORT_NAME = "conversion_report.json"
-_ATTENTION = {"llama": LlamaAttention, "mistral": MistralAttention, "qwen2": Qwen2Attention, "qwen3": Qwen3Attention}
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
@@ -49,10 +47,10 @@ class HybridGDNDecoderLayer(GradientCheckpointingLayer):
         if self.layer_type == LINEAR:
             self.linear_attn = make_mixer(config, layer_idx)
         else:
-            self.self_attn = _ATTENTION[config.teacher_model_type](config, layer_idx)
+            self.self_attn = ATTENTION[config.teacher_model_type](config, layer_idx)
         self.mlp = LlamaMLP(config)
-        self.input_layernorm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def feed_forward(self, hidden_states: Tensor) -> Tensor:
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
@@ -86,7 +84,7 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
     _supports_flash_attn = True
     _supports_sdpa = True
     _can_compile_fullgraph = True
-    _can_record_outputs = {"hidden_states": HybridGDNDecoderLayer, "attentions": list(_ATTENTION.values())}
+    _can_record_outputs = {"hidden_states": HybridGDNDecoderLayer, "attentions": list(ATTENTION.values())}
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
@@ -121,7 +119,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel):
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers: Any = nn.ModuleList(HybridGDNDecoderLayer(config, i) for i in range(config.num_hidden_layers))
-        self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary_emb = LlamaRotaryEmbedding(config)
         self.gradient_checkpointing = False
         self.post_init()
@@ -205,6 +203,12 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
                 model = loaded[0] if isinstance(loaded, tuple) else loaded
                 model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
         return loaded
+
+    def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
+        """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""
+        if compile_config is None and can_replay(self):
+            return StepReplay(self)
+        return super().get_compiled_call(compile_config)
 
     def save_report(self, folder: Path) -> None:
         """Write the report and, where the package is installed, the model card."""

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from .attention import RMSNorm
 from .configuration_hybrid_gdn import HybridGDNConfig
 from .gated_delta_net import RecurrentMixer
 from .layout import TokenLayout, take
@@ -94,7 +95,7 @@ class WindowedGatedDeltaNet(RecurrentMixer):
         self.k_proj = nn.Linear(config.hidden_size, shared, bias=bias)
         self.v_proj = nn.Linear(config.hidden_size, shared, bias=bias)
         self.o_proj = nn.Linear(inner, config.hidden_size, bias=config.attention_bias)
-        norm = LlamaRMSNorm if config.teacher_model_type == "qwen3" else nn.Identity
+        norm = RMSNorm if config.teacher_model_type == "qwen3" else nn.Identity
         self.q_norm, self.k_norm = norm(self.head_dim, config.rms_norm_eps), norm(self.head_dim, config.rms_norm_eps)
         self.q_map, self.k_map, self.v_map = (HeadMap(self.heads, self.head_dim) for _ in range(3))
         self.far_proj = nn.Linear(config.hidden_size, self.heads)

@@ -15,6 +15,7 @@ from tests import tiny
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 WITHOUT_THE_PACKAGE = """
 import sys
+from pathlib import Path
 sys.modules["hf_hybrid_gdn"] = sys.modules["fla"] = None
 import torch
 from safetensors.torch import save_file
@@ -25,6 +26,7 @@ for folder in sys.argv[1:]:
     model = AutoModelForCausalLM.from_pretrained(folder + "_again", trust_remote_code=True)
     assert type(model).__module__.startswith("transformers_modules") and model.conversion_report == {"seed": 3}
     assert type(AutoModel.from_pretrained(folder, trust_remote_code=True)).__name__ == "HybridGDNModel"
+    assert all(Path(folder + "_again", name).exists() for name in ("step_kernel.py", "attention_kernels.py"))
     generated = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=12)
     save_file({**model.state_dict(), **dict(model.named_buffers()), "generated": generated}, folder + ".safetensors")
 """

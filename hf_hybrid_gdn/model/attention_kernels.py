@@ -1,0 +1,132 @@
+"""Triton kernels for a kept layer's attention of a single token over its cache."""
+
+import torch
+from torch import Tensor
+
+try:  # remote code may not import an optional package outside `try`
+    import triton
+    import triton.language as tl
+except ImportError:
+    raise
+
+_KEYS_AT_ONCE = 64
+# The keys are split until there are about this many programs, which fills the largest cards.
+_PROGRAMS = 512
+_MOST_SPLITS = 32
+
+
+@triton.jit
+def _rotate(
+    Q: tl.tensor, K: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Output: tl.tensor, angle_stride: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    i = tl.arange(0, triton.next_power_of_2(SIZE))
+    used, first_half = i < SIZE, i < SIZE // 2
+    if head < HEADS:  # noqa: SIM108
+        source = Q + (row * HEADS + head) * SIZE
+    else:
+        source = K + (row * KV_HEADS + head - HEADS) * SIZE
+    x = tl.load(source + i, used).to(tl.float32)
+    partner = tl.load(source + tl.where(first_half, i + SIZE // 2, i - SIZE // 2), used).to(tl.float32)
+    cos, sin = tl.load(Cos + row * angle_stride + i, used), tl.load(Sin + row * angle_stride + i, used)
+    rotated = x * cos.to(tl.float32) + tl.where(first_half, -partner, partner) * sin.to(tl.float32)
+    tl.store(Output + (row * (HEADS + KV_HEADS) + head) * SIZE + i, rotated, used)
+
+
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """RoPE on `q` [B, H, 1, D] and `k` [B, KV, 1, D], by angles [B or 1, 1, D]."""
+    (batch, heads, _, size), kv_heads = q.shape, k.shape[1]
+    output = q.new_empty(batch, heads + kv_heads, 1, size)
+    inputs = [x.contiguous() for x in (q, k, cos, sin)]
+    with torch.cuda.device_of(q):
+        _rotate[(batch, heads + kv_heads)](*inputs, output, size * (len(cos) > 1), heads, kv_heads, size, num_warps=1)
+    return output[:, :heads], output[:, heads:]
+
+
+@triton.jit(do_not_specialize=["length", "span", "mask_stride"])
+def _attend_to_span(
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Mask: tl.tensor, Sums: tl.tensor, Masses: tl.tensor,
+    q_stride: tl.tensor, row_stride: tl.tensor, head_stride: tl.tensor, mask_stride: tl.tensor,
+    length: tl.tensor, span: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """All the query heads that share one key head, over one span of its keys."""
+    program, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, head = program // KV_HEADS, program % KV_HEADS
+    # A matrix product needs at least 16 rows and columns.
+    g, i = tl.arange(0, triton.next_power_of_2(max(GROUP, 16))), tl.arange(0, triton.next_power_of_2(max(SIZE, 16)))
+    used = (g < GROUP)[:, None] & (i < SIZE)[None, :]
+    q = tl.load(Q + row * q_stride + (head * GROUP + g[:, None]) * SIZE + i[None, :], used, 0.0)
+
+    peak, mass, total = (
+        tl.full(g.shape, -1e30, tl.float32),
+        tl.zeros(g.shape, tl.float32),
+        tl.zeros(q.shape, tl.float32),
+    )
+    for start in range(split * span, tl.minimum((split + 1) * span, length), BLOCK):
+        position = start + tl.arange(0, BLOCK)
+        visible = position < length
+        if Mask is not None:
+            visible &= tl.load(Mask + row * mask_stride + position, visible, 0) != 0
+        cells = row * row_stride + head * head_stride + position[:, None] * SIZE + i[None, :]
+        wanted = visible[:, None] & (i < SIZE)[None, :]
+        scores = tl.dot(q, tl.trans(tl.load(K + cells, wanted, 0.0))) * scale
+        scores = tl.where(visible[None, :], scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        total = total * fade[:, None] + tl.dot(weights.to(q.dtype), tl.load(V + cells, wanted, 0.0))
+        peak, mass = higher, mass * fade + tl.sum(weights, 1)
+
+    slots = (program * GROUP + g) * tl.num_programs(1) + split
+    mass = tl.maximum(mass, 1e-30)
+    tl.store(Sums + slots[:, None] * SIZE + i[None, :], total / mass[:, None], used)
+    tl.store(Masses + slots, peak + tl.log(mass), g < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_spans(
+    Sums: tl.tensor, Masses: tl.tensor, Output: tl.tensor, splits: tl.tensor, SIZE: tl.constexpr, MOST: tl.constexpr
+) -> None:
+    program, split, i = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, triton.next_power_of_2(SIZE))
+    slots = program * splits + split
+    log_mass = tl.load(Masses + slots, split < splits, float("-inf"))
+    shares = tl.exp(log_mass - tl.max(log_mass))
+    sums = tl.load(Sums + slots[:, None] * SIZE + i[None, :], (split < splits)[:, None] & (i < SIZE)[None, :], 0.0)
+    tl.store(Output + program * SIZE + i, tl.sum(sums * shares[:, None], 0) / tl.sum(shares), i < SIZE)
+
+
+def attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Softmax attention [B, 1, H * D] of `q` [B, H, 1, D] over `keys` and `values` [B, KV, S, D].
+
+    Each key is read once, however many heads share it, and not at all where `mask` [B or 1, 1, 1, S] is false.
+    """
+    (batch, heads, _, size), (_, kv_heads, length, _) = q.shape, keys.shape
+    if keys.stride() != values.stride() or keys.stride()[2:] != (size, 1):
+        keys, values = keys.contiguous(), values.contiguous()
+    q = q if q[0].is_contiguous() else q.contiguous()
+    mask = None if mask is None else mask.contiguous().expand(batch, 1, 1, -1)
+    splits = min(-(-_PROGRAMS // (batch * kv_heads)), _MOST_SPLITS)
+    span = -(-length // (splits * _KEYS_AT_ONCE)) * _KEYS_AT_ONCE
+    splits = -(-length // span)
+    sums, masses = (q.new_empty(batch * heads, splits, n, dtype=torch.float32) for n in (size, 1))
+    output = q.new_empty(batch, 1, heads * size)
+    strides = q.stride(0), *keys.stride()[:2], 0 if mask is None else mask.stride(0)
+    shape = kv_heads, heads // kv_heads, size, _KEYS_AT_ONCE
+    with torch.cuda.device_of(q):
+        _attend_to_span[(batch * kv_heads, splits)](
+            q,
+            keys,
+            values,
+            mask,
+            sums,
+            masses,
+            *strides,
+            length,
+            span,
+            scale,
+            *shape,
+            num_stages=3 if size <= 128 else 1,
+        )
+        _merge_spans[(batch * heads,)](sums, masses, output, splits, size, _MOST_SPLITS, num_warps=2)
+    return output

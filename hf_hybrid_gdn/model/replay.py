@@ -1,0 +1,100 @@
+"""Decodes from a static cache by replaying one recorded step, so that Python launches no kernels."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers import Cache, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from .configuration_hybrid_gdn import SLIDING
+from .fused import is_watched, may_fuse
+
+_RECORDING = threading.Lock()
+
+
+def can_replay(model: PreTrainedModel) -> bool:
+    """Whether a decoding step is the same kernels on the same memory every time."""
+    config, rope = model.config, model.config.rope_parameters["rope_type"]
+    return (
+        may_fuse(config, model.get_input_embeddings().weight)
+        and config._attn_implementation == "sdpa"
+        # These branch on the position, in Python.
+        and not (SLIDING in config.layer_types or "dynamic" in rope or rope == "longrope")
+        and getattr(model, "hf_quantizer", None) is None
+        and not any(module.training or is_watched(module) for module in model.modules())
+        and all(type(p) is torch.nn.Parameter and p.device == model.device for p in model.parameters())
+    )
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs cannot be recorded on the default stream, and each new stream costs cuBLAS a workspace."""
+    return torch.cuda.Stream(device)
+
+
+def _addresses(cache: Cache) -> list[int]:
+    """Where the cache's contents are. Beam search, for one, moves them."""
+    tensors: list[Any] = []
+    for layer in cache.layers:
+        linear = hasattr(layer, "conv_states")
+        tensors += [*layer.conv_states.values(), layer.recurrent_states[0]] if linear else [layer.keys, layer.values]
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+class StepReplay:
+    """Stands for `model.__call__` during one generation. It holds on to the cache, so do not keep it longer.
+
+    The first single-token call runs as usual, the second like it is recorded as a CUDA graph, and the rest replay
+    that graph. Any other call goes to the model.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.stream = model, _side_stream(model.device)
+        self.signature: Any = None
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, cache: Cache | None = None, **arguments: Any) -> Any:
+        if cache is None or not self._is_step(cache, arguments):
+            return self.model(cache=cache, **arguments)
+        leaves, structure = tree_flatten(arguments)
+        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
+        signature = id(cache), _addresses(cache), structure, kinds
+        if signature != self.signature:
+            self.signature, self.graph = signature, None
+            return self.model(cache=cache, **arguments)
+
+        if self.graph is None:
+            self.inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
+            self.graph = self._record(cache, tree_unflatten(self.inputs, structure))
+        for held, new in zip(self.inputs, leaves, strict=True):
+            if isinstance(held, Tensor):
+                held.copy_(new)
+        with torch.cuda.device(self.stream.device):
+            self.graph.replay()
+        return CausalLMOutputWithPast(logits=self.logits.clone(), cache=cache)
+
+    def _is_step(self, cache: Cache, arguments: dict[str, Any]) -> bool:
+        ids, config = arguments.get("input_ids"), self.model.config
+        extras = ("output_hidden_states", "output_attentions")
+        return (
+            ids is not None
+            and ids.shape[1] == 1
+            and cache.is_compileable
+            and not torch.is_grad_enabled()
+            and not any(arguments.get(name, getattr(config, name)) for name in extras)
+        )
+
+    def _record(self, cache: Cache, arguments: dict[str, Any]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with _RECORDING, torch.cuda.stream(self.stream):
+            torch.cuda.current_blas_handle()  # its workspace must not come from the graph's own memory
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.logits = self.model(cache=cache, **arguments).logits
+            finally:
+                graph.capture_end()
+        return graph
