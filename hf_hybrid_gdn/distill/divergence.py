@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.fused import triton_runs
 from ..model.recurrence import widened
 
 LOGITS_AT_ONCE = {"cuda": 2**27, "cpu": 2**25}
@@ -24,6 +25,11 @@ class Divergence:
     def terms(self, logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The summed loss and KL of `logits` [N, V], and the loss's gradient in them."""
         heat, weight = self.temperature, self.cross_entropy_weight
+        if logits.is_cuda and logits.dtype != torch.float64 and not (self.reverse or weight) and triton_runs():
+            from .kl_kernel import forward_kl
+
+            kl, gradient = forward_kl(logits, teacher_logits, heat)
+            return heat**2 * kl, kl, gradient
         precision = widened(logits[:0]).dtype
         log_q, log_p = (
             (x if heat == 1 else x.to(precision) / heat).log_softmax(-1, dtype=precision)
