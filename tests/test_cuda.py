@@ -4,10 +4,12 @@ import time
 
 import pytest
 import torch
-from transformers import DynamicCache
+from peft import get_peft_model
+from transformers import CompileConfig, DynamicCache
 
-from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import polish, stepping
+from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, lora_config
+from hf_hybrid_gdn.convert import capture, polish, stepping
+from hf_hybrid_gdn.data.sampling import sample_text
 from hf_hybrid_gdn.model import dispatch
 from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
 from tests import tiny
@@ -81,6 +83,91 @@ def test_fla_does_not_tune_again_for_a_new_length(monkeypatch):
     assert model.last_backend == "fla" and not benchmarks
 
 
+@pytest.mark.parametrize("layout", ["plain", "packed", "padded"])
+def test_fused_gradients_equal_the_token_loops(layout):
+    if dispatch._fla_refuses_backward():
+        pytest.skip("fla refuses the backward pass with this Triton")
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ([1, 2, 70, 57], [130])])
+    given = {"packed": {"position_ids": positions}, "padded": {"attention_mask": torch.arange(260).view(2, -1) >= 9}}
+    ids, inputs = tiny.tokens(2, 130).cuda(), {name: x.cuda() for name, x in given.get(layout, {}).items()}
+    fused, exact = half_hybrid(None), half_hybrid(None).double()
+    exact.config.recurrence_backend = "reference"
+    for model in (fused, exact):
+        model(ids, use_cache=False, **inputs).logits[:, 9:].double().square().mean().backward()
+    errors = {name: distance(p.grad, exact.get_parameter(name).grad) for name, p in fused.named_parameters()}
+    assert fused.last_backend == "fla" and max(error for name, error in errors.items() if "decay" not in name) < 0.1
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(replay(graph)))
+    return calls
+
+
+def generation_error(model, exact, **options):
+    """How far the logits of a left-padded generation are from the token loop's on the same tokens."""
+    ids, mask = tiny.tokens(2, 70).cuda(), (torch.arange(140).view(2, -1) >= 9).long().cuda()
+    output = model.generate(
+        ids, attention_mask=mask, max_new_tokens=12, output_logits=True, return_dict_in_generate=True, **options
+    )
+    exact.config.recurrence_backend = "reference"
+    rows = [exact(row[None, pads:]).logits[0, -13:-1] for row, pads in zip(output.sequences, (9, 0), strict=True)]
+    return distance(torch.stack(output.logits, 1), torch.stack(rows))
+
+
+@pytest.mark.parametrize("chunk", [None, 32])
+def test_a_static_cache_decodes_from_a_graph(window, chunk, replays):
+    model, exact = half_hybrid(window), half_hybrid(window).float()
+    assert generation_error(model, exact, prefill_chunk_size=chunk) < 0.04 and not replays
+    for count in (10, 20):
+        assert generation_error(model, exact, cache_implementation="static", prefill_chunk_size=chunk) < 0.04
+        assert len(replays) == count
+
+
+def test_adapters_reach_the_graph(replays):
+    model, exact = (
+        tiny.scramble(get_peft_model(half_hybrid(None, dtype), lora_config(r=2, lora_alpha=1)), 1)
+        for dtype in (torch.float16, torch.float32)
+    )
+    assert generation_error(model, exact, cache_implementation="static") < 0.04 and replays
+
+
+def test_torch_compile_is_still_there():
+    options = {"cache_implementation": "static", "compile_config": CompileConfig(backend="eager", mode=None)}
+    model = half_hybrid(None)
+    assert generation_error(model, half_hybrid(None).float(), **options) < 0.04 and model.last_backend == "reference"
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}])
+def test_beams_and_drafts_work_beside_the_fused_step(options):
+    model, ids = half_hybrid(None, torch.float16), tiny.tokens(1, 6).repeat(1, 3).cuda()
+    expected = half_hybrid(None, torch.float32).generate(ids, max_new_tokens=6, **options)
+    assert model.generate(ids, max_new_tokens=6, **options).equal(expected)
+    if "num_beams" in options:
+        assert model.generate(ids, max_new_tokens=6, cache_implementation="static", **options).equal(expected)
+
+
+@torch.no_grad()
+def test_a_decoding_step_does_not_wait_for_the_gpu(window):
+    model, ids = half_hybrid(window), tiny.tokens(1, 70).cuda()
+    cache = model(ids[:, -1:], cache=model(ids).cache).cache
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(ids[:, -1:], cache=cache)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cache.get_seq_length() == 72
+
+
+def test_the_teacher_writes_the_same_text_from_a_graph(replays):
+    texts = [
+        sample_text(tiny.hybrid("AA").to("cuda", dtype), None, 64, 8, torch.Generator().manual_seed(0))
+        for dtype in (torch.float32, torch.float16)
+    ]
+    assert replays and (texts[0] == texts[1]).all(1).float().mean() > 0.7
+
+
 def test_gradients_fall_back_where_fla_refuses(monkeypatch):
     monkeypatch.setattr(dispatch, "_fla_refuses_backward", lambda: True)
     model, ids = half_hybrid(None), tiny.tokens(1, 100).cuda()
@@ -99,6 +186,10 @@ def test_conversion_repeats_and_graphs_change_nothing(window, monkeypatch):
     assert not torch.are_deterministic_algorithms_enabled() and not torch.backends.cuda.matmul.allow_tf32
     assert all(layer["error_after"] < layer["error_before"] for layer in student.conversion_report["layers"])
     tiny.close(convert(window=window).state_dict(), student.state_dict(), 0)
+    with monkeypatch.context() as spilling:
+        spilling.setattr(capture, "_MOST_ON_DEVICE", 0)
+        tiny.close(convert(window=window, output_device="cpu").state_dict(), student.cpu().state_dict(), 0)
+    student.cuda()
     monkeypatch.setattr(stepping, "_EAGER_STEPS", 1000)
     tiny.close(convert(window=window).state_dict(), student.state_dict(), 0)
 

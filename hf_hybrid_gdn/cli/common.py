@@ -1,10 +1,13 @@
 """The options, messages and error handling that the commands share."""
 
 import contextlib
+import ctypes
+import platform
 import warnings
 from collections.abc import Iterator
 from typing import Annotated
 
+import torch
 import typer
 from huggingface_hub.errors import StrictDataclassError
 from rich.console import Console
@@ -17,6 +20,10 @@ from ..evaluate import Evaluation
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
+_MENDABLE = (
+    *(ValueError, TypeError, OSError, FloatingPointError),
+    *(SafetensorError, StrictDataclassError, torch.OutOfMemoryError),
+)
 _FILES, _HUB = "Reading text", "The Hub"
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...", show_default="cuda if there is one")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="as saved; CPU: float32")]
@@ -37,10 +44,21 @@ def plain_errors() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: errors.print(f"Warning: {message}", style="yellow")
             yield
-    except (ValueError, TypeError, OSError, FloatingPointError, SafetensorError, StrictDataclassError) as error:
+    except _MENDABLE as error:
         advice = ". The weights are damaged, or the disk is full." if isinstance(error, SafetensorError) else ""
         errors.print(f"Error: {error}{advice}", style="red")
         raise typer.Exit(1) from None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, which it would hand back to the system and fault in again on every step.
+
+    This holds for the whole process, so only a command may do it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**28)
 
 
 def integers(text: str, option: str) -> list[int]:

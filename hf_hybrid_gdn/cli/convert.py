@@ -22,6 +22,7 @@ from .common import (
     Text,
     Token,
     integers,
+    keep_freed_memory,
     plain_errors,
     text_source,
 )
@@ -66,6 +67,8 @@ def convert(
         check_free(out, folder=True)
         source, scored = (text_source(each, column, encoding, delimiter) for each in (calibration, text))
         budget = resolve_recipe(recipe, resolve_device(device))
+        if resolve_device(device).type == "cpu":
+            keep_freed_memory()
         repo = push and check_destination(push, token, overwrite)
         with resumable(out) as workspace:
             student = HybridGDNForCausalLM.from_teacher(

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
+from ..capacity import out_of_memory_advice
 from ..data.sources import TextSource
 from ..distill.teacher import hub_options
 from ..evaluate import evaluate
@@ -73,7 +74,9 @@ def finish(
     if student.teacher_tokenizer is None:
         errors.print("Warning: the teacher has no tokenizer, so nothing was evaluated. Pass --tokenizer.")
     else:
-        _compare(student, target, teacher, text, token)
+        advice = f"The student is whole in {out}. To score it alone: hybrid-gdn evaluate {shlex.quote(str(out))}"
+        with out_of_memory_advice("the teacher beside the student", advice):
+            _compare(student, target, teacher, text, token)
 
 
 def push_folder(folder: Path, repo: str, token: str | None, private: bool, overwrite: bool) -> None:

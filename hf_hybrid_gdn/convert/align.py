@@ -13,7 +13,7 @@ from .condition import condition
 from .rates import by_parameter, paper_rates, relative_rates
 from .recipe import Recipe
 from .start import STATISTICS_TOKENS, Mixer
-from .stepping import Stepper, autocast, batch_order, warm_up_then_decay
+from .stepping import Stepper, autocast, batch_order, sharing_cores, warm_up_then_decay
 from .taylor import rms
 
 _CHECKS = 4
@@ -21,7 +21,8 @@ _CHECKS = 4
 
 def held_out_error(mixer: Mixer, layer: Capture) -> float:
     """The squared error on the held-out rows, as a share of the teacher's squared output. Infinite if not finite."""
-    x, y = layer.inputs[: layer.held_out], layer.outputs[: layer.held_out].float()
+    x, y = (rows[: layer.held_out].to(layer.device) for rows in (layer.inputs, layer.outputs))
+    y = y.float()
     with autocast(x):
         parts = [mixer(rows, position_embeddings=layer.rope) for rows in x.split(rows_per_pass(x.device, x.shape[1]))]
     error = float(F.mse_loss(torch.cat(parts).float(), y) / y.square().mean().clamp_min(1e-30))
@@ -40,20 +41,24 @@ class Alignment:
         self.error_before = self.best_error = held_out_error(mixer, layer)
         self.best = _snapshot(mixer)
         order = batch_order(layer.held_out, len(layer.inputs), recipe.steps, recipe.batch_size, generator)
+        self.pairs, self.order = [layer.inputs, layer.outputs], order
+        if layer.spilled:  # the device holds only the rows of the step in hand
+            self.pairs = [rows[order[0]].to(layer.device) for rows in self.pairs]
+            order = torch.arange(order.shape[1]).expand_as(order)
         if recipe.paper:
             self.rates, self.unit = paper_rates(mixer, recipe), 1.0
-            self.fittest, self.lowest_loss = _snapshot(mixer), torch.tensor(math.inf, device=layer.inputs.device)
+            self.fittest, self.lowest_loss = _snapshot(mixer), torch.tensor(math.inf, device=layer.device)
             rates = by_parameter(mixer, self.rates)
             self.stepper = Stepper(self._loss, rates, order, torch.ones(recipe.steps), (0.9, 0.999), 0.01)
         else:
             x = layer.sample(STATISTICS_TOKENS)
             condition(mixer, layer, x)
             self.rates = relative_rates(mixer, x, recipe)
-            self.unit = max(float(rms(layer.outputs[: layer.held_out])) ** 2, 1e-30)
+            self.unit = max(float(rms(layer.outputs[: layer.held_out].to(layer.device))) ** 2, 1e-30)
             self.stepper = Stepper(self._loss, by_parameter(mixer, self.rates), order, warm_up_then_decay(recipe.steps))
 
     def _loss(self, rows: Tensor) -> Tensor:
-        x, y = self.layer.inputs.index_select(0, rows), self.layer.outputs.index_select(0, rows)
+        x, y = (each.index_select(0, rows) for each in self.pairs)
         with autocast(x):
             output = self.mixer(x, position_embeddings=self.layer.rope)
         loss = F.mse_loss(output.float(), y.float()) / self.unit
@@ -63,6 +68,17 @@ class Alignment:
             for name in self.rates:
                 torch.where(better, self.mixer.get_parameter(name).detach(), self.fittest[name], out=self.fittest[name])
         return loss
+
+    def step(self) -> None:
+        if self.layer.spilled:
+            rows = self.order[self.stepper.taken]
+            batch = [
+                each.index_select(0, rows).to(self.layer.device) for each in (self.layer.inputs, self.layer.outputs)
+            ]
+            self.stepper.wait()  # the step before ran during that copy
+            for held, new in zip(self.pairs, batch, strict=True):
+                held.copy_(new)
+        self.stepper.step()
 
     def check(self) -> float:
         self.stepper.wait()
@@ -80,14 +96,15 @@ class Alignment:
         return {"error_before": self.error_before, "error_after": after, "diverged": diverged}
 
 
-def align(alignments: Sequence[Alignment], steps: int, progress: Callable[[int], object]) -> list[dict[str, Any]]:
-    """Run the alignments side by side, and return each one's errors."""
+def align(
+    alignments: Sequence[Alignment], steps: int, progress: Callable[[int], object], workers: int = 1
+) -> list[dict[str, Any]]:
+    """Run the alignments side by side, on `workers` threads, and return each one's errors."""
     checks = {math.ceil(steps * (i + 1) / _CHECKS) for i in range(_CHECKS)}
-    for step in range(1, steps + 1):
-        for alignment in alignments:
-            alignment.stepper.step()
-        if step in checks:
-            for alignment in alignments:
-                alignment.check()
-        progress(len(alignments))
+    with sharing_cores(workers) as each:
+        for step in range(1, steps + 1):
+            list(each(Alignment.step, alignments))
+            if step in checks:
+                list(each(Alignment.check, alignments))
+            progress(len(alignments))
     return [alignment.finish() for alignment in alignments]

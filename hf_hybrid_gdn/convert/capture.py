@@ -1,5 +1,6 @@
 """Records what each of the teacher's attention layers reads and writes, one block at a time."""
 
+import itertools
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
@@ -9,10 +10,15 @@ from torch import Tensor
 from ..model.modeling_hybrid_gdn import HybridGDNDecoderLayer
 from .teacher import Teacher
 
+_MOST_ON_DEVICE = 2**30
+
 
 @dataclass
 class Capture:
-    """One attention layer on the calibration text. The first `held_out` rows are never trained on."""
+    """One attention layer on the calibration text. The first `held_out` rows are never trained on.
+
+    `inputs` and `outputs` are in host memory if they are `spilled`.
+    """
 
     index: int
     block: HybridGDNDecoderLayer
@@ -21,10 +27,21 @@ class Capture:
     inputs: Tensor
     outputs: Tensor
     held_out: int
+    spilled: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.rope[0].device
 
     def sample(self, tokens: int) -> Tensor:
         """Training inputs in fp32: whole rows, about `tokens` in all."""
-        return self.inputs[self.held_out : self.held_out + max(tokens // self.inputs.shape[1], 1)].float()
+        rows = self.inputs[self.held_out : self.held_out + max(tokens // self.inputs.shape[1], 1)]
+        return rows.to(self.device).float()
+
+
+def is_large(teacher: Teacher, ids: Tensor) -> bool:
+    """Whether the activations of `ids` are too large to stay on an accelerator."""
+    return ids.numel() * teacher.config.hidden_size * teacher.dtype.itemsize > _MOST_ON_DEVICE
 
 
 def rows_per_pass(device: torch.device, length: int) -> int:
@@ -33,17 +50,37 @@ def rows_per_pass(device: torch.device, length: int) -> int:
 
 
 @torch.no_grad()
-def capture_layers(teacher: Teacher, ids: Tensor, held_out: int, wanted: Container[int]) -> Iterator[Capture]:
-    """Run the teacher on `ids` [n, T], and yield each wanted layer as the activations reach it."""
-    hidden, rope = teacher.embed(ids), teacher.rope(ids.shape[1])
-    rows = rows_per_pass(teacher.device, ids.shape[1])
+def capture_layers(
+    teacher: Teacher, ids: Tensor, held_out: int, wanted: Container[int], at_once: int | None = None
+) -> Iterator[Capture]:
+    """Run the teacher on `ids` [n, T], and yield each wanted layer as the activations reach it.
+
+    With `at_once`, only that many of the latest captures are valid: the memory of earlier ones is used again.
+    """
+    spilled, rows, rope = (
+        is_large(teacher, ids),
+        rows_per_pass(teacher.device, ids.shape[1]),
+        teacher.rope(ids.shape[1]),
+    )
+    home = "cpu" if spilled else teacher.device
+    hidden = torch.empty(*ids.shape, teacher.config.hidden_size, dtype=teacher.dtype, device=home)
+    for stored, part in zip(hidden.split(rows), ids.split(rows), strict=True):
+        stored.copy_(teacher.embed(part))
+    spaces: Iterator[Tensor] = (hidden.new_empty(2, *hidden.shape) for _ in itertools.count())
+    if at_once is not None:
+        spaces = itertools.cycle(itertools.islice(spaces, at_once))
+
     last = max((i for i in range(teacher.config.num_hidden_layers) if i in wanted), default=-1)
     for index in range(last + 1):
-        block, inputs, outputs = teacher.block(index), torch.empty_like(hidden), torch.empty_like(hidden)
-        for h, x, y in zip(hidden.split(rows), inputs.split(rows), outputs.split(rows), strict=True):
-            x.copy_(block.input_layernorm(h))
-            y.copy_(teacher.attend(block, x, rope))
+        block, space = teacher.block(index), next(spaces) if index in wanted else None
+        for start in range(0, len(hidden), rows):
+            h = hidden[start : start + rows].to(teacher.device)
+            x = block.input_layernorm(h)
+            y = teacher.attend(block, x, rope)
+            if space is not None:
+                space[0, start : start + rows], space[1, start : start + rows] = x, y
             if index < last:
-                h.copy_(block.feed_forward(h + y))
-        if index in wanted:
-            yield Capture(index, block, teacher.span(block), rope, inputs, outputs, held_out)
+                hidden[start : start + rows] = block.feed_forward(h + y)
+        del h, x, y
+        if space is not None:
+            yield Capture(index, block, teacher.span(block), rope, space[0], space[1], held_out, spilled)

@@ -23,7 +23,7 @@ def condition(mixer: Mixer, layer: Capture, x: Tensor) -> None:
         # Each of the three is normalised further on, so its size only decides how much SiLU bends it.
         for projection in (mixer.q_proj, mixer.k_proj, mixer.v_proj):
             projection.weight.mul_(_LINEAR_RANGE / rms(projection(x)).clamp_min(1e-12))
-        output, target = mixer(x), layer.outputs[layer.held_out :][: len(x)].float()
+        output, target = mixer(x), layer.outputs[layer.held_out :][: len(x)].to(x.device).float()
         likeness = F.cosine_similarity(output.flatten(), target.flatten(), dim=0).clamp_min(0.1)
         mixer.norm.weight.mul_(likeness * rms(target) / rms(output).clamp_min(1e-12))
     else:  # the read stands for an average of values

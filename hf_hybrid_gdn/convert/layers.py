@@ -9,22 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capacity import device_memory
 from ..model import HybridGDNConfig
 from ..model.modeling_hybrid_gdn import make_mixer
 from .align import Alignment, align, held_out_error
-from .capture import Capture, capture_layers
+from .capture import Capture, capture_layers, is_large
 from .recipe import Recipe
 from .start import STATISTICS_TOKENS, Mixer, half_lives, start_layer
 from .teacher import Teacher
 from .workspace import Piece
 
 _MOST_AT_ONCE = 6
-_SHARE_OF_MEMORY = 0.2
+_SHARE_OF_MEMORY, _HOST_BYTES = 0.2, 2**29
+# Narrower layers wait on Python, which threads cannot share. Wider ones fill the device alone.
+_THREADED_WIDTH, _FILLING_WIDTH = 256, 2048
 
 
 @dataclass
 class ConvertedLayer:
-    """An fp32 GDN layer in host memory, with its entry in the report and the rates it was aligned at."""
+    """A GDN layer in host memory, with its entry in the report and the rates it was aligned at."""
 
     mixer: Mixer
     report: dict[str, Any]
@@ -47,13 +50,16 @@ def seeded(seed: int, stream: int) -> torch.Generator:
 
 
 def _layers_at_once(teacher: Teacher, ids: Tensor, recipe: Recipe) -> int:
-    """A small layer cannot fill a GPU, so several are aligned side by side if their activations fit."""
-    if teacher.device.type != "cuda":
-        return 1
+    """A small layer cannot fill a GPU or many cores, so several are aligned side by side if their activations fit."""
     width = teacher.config.hidden_size
+    if width >= _FILLING_WIDTH or is_large(teacher, ids):
+        return 1
+    if teacher.device.type != "cuda":
+        threads = torch.get_num_threads() if width >= _THREADED_WIDTH else 1
+        fitting = min(_MOST_AT_ONCE, max(_HOST_BYTES // (8 * width * ids.numel()), 1))
+        return max(count for count in range(1, fitting + 1) if threads % count == 0)
     each = width * (2 * teacher.dtype.itemsize * ids.numel() + 300 * recipe.batch_size * ids.shape[1] + 200 * width)
-    memory = torch.cuda.get_device_properties(teacher.device).total_memory * _SHARE_OF_MEMORY
-    return max(min(int(memory // each), _MOST_AT_ONCE), 1)
+    return max(min(int(device_memory(teacher.device) * _SHARE_OF_MEMORY // each), _MOST_AT_ONCE), 1)
 
 
 def convert_layers(
@@ -68,6 +74,7 @@ def convert_layers(
     progress: Callable[[int], object],
 ) -> Iterator[tuple[int, ConvertedLayer]]:
     """Start, align and yield the layers `indices`. The first `held_out` rows of `ids` only judge them."""
+    size = _layers_at_once(teacher, ids, recipe)
 
     def convert_group(group: list[Capture]) -> dict[int, ConvertedLayer]:
         converted, alignments = {}, []
@@ -83,7 +90,8 @@ def convert_layers(
             converted[layer.index] = ConvertedLayer(mixer, report)
             if recipe.steps:
                 alignments.append(Alignment(mixer, layer, recipe, generator))
-        for alignment, errors in zip(alignments, align(alignments, recipe.steps, progress), strict=True):
+        results = align(alignments, recipe.steps, progress, size if teacher.device.type == "cpu" else 1)
+        for alignment, errors in zip(alignments, results, strict=True):
             converted[alignment.layer.index].report |= errors
             converted[alignment.layer.index].rates = alignment.rates
         for layer, result in zip(group, converted.values(), strict=True):
@@ -92,6 +100,6 @@ def convert_layers(
         progress(0 if recipe.steps else len(group))
         return converted
 
-    captures, size = capture_layers(teacher, ids, held_out, indices), _layers_at_once(teacher, ids, recipe)
+    captures = capture_layers(teacher, ids, held_out, indices, size)
     for _ in range(0, len(indices), size):
         yield from convert_group(list(itertools.islice(captures, size))).items()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,16 @@ from .teacher import Teacher, assemble, find_tokenizer, hybrid_config, load_teac
 from .workspace import Workspace, identity
 
 
+def _delivered(
+    student: HybridGDNForCausalLM, device: torch.device, dtype: torch.dtype, copy_tensors: bool
+) -> HybridGDNForCausalLM:
+    try:
+        return placed(student, device, dtype, copy_tensors)
+    except torch.OutOfMemoryError:
+        warnings.warn(f"The student does not fit on {device}, so it is returned on the CPU.", stacklevel=4)
+    return placed(student, torch.device("cpu"), dtype, copy_tensors)
+
+
 def convert(
     teacher: str | os.PathLike | PreTrainedModel,
     *,
@@ -46,6 +57,7 @@ def convert(
     progress: bool = True,
     workspace: str | os.PathLike | None = None,
     distributed: bool = True,
+    output_device: str | int | torch.device | None = None,
 ) -> HybridGDNForCausalLM:
     """Turn a Llama, Mistral, Qwen2 or Qwen3 model into a hybrid.
 
@@ -60,13 +72,14 @@ def convert(
         recipe: "quick", "standard", "paper" or a `Recipe`. "auto" is "standard" on CUDA and "quick" elsewhere.
         window: If set, converted layers also attend exactly to this many recent tokens and to the first four.
         seed: The same seed gives the same student on the same hardware and libraries.
-        device: Where to work, and where the student ends up. By default CUDA if there is one.
+        device: Where to work. By default CUDA if there is one.
         dtype: The student's precision. By default the teacher's, or fp32 on a CPU for a teacher given by name.
         revision: The teacher's branch, tag or commit on the Hub.
         token: A Hub token, for a private or gated teacher. By default the one you are logged in with.
         progress: Whether to show progress bars.
         workspace: A folder in which to keep the text and each finished layer, for a later call to go on from.
         distributed: Under `torchrun`, divide the layers among the ranks, all of which must make this call.
+        output_device: Where the student ends up. By default `device` or, if it does not fit there, the CPU.
     """
     check_choice("init", init, options.INITS)
     check_choice("selection", selection, options.SELECTIONS)
@@ -82,6 +95,7 @@ def convert(
         device = teacher.device
     device = options.resolve_device(device)
     check_choice("device for a conversion", device.type, ("cpu", "cuda"))
+    output_device = device if output_device is None else options.resolve_device(output_device)
     recipe = options.resolve_recipe(recipe, device)
     if init not in options.ALIGNED_INITS or not recipe.steps:
         recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
@@ -104,6 +118,7 @@ def convert(
                 text = read_calibration(calibration, tokenizer, source_config, recipe, seeded(seed, TEXT))
             model, origin = load_teacher(teacher, **hub), teacher_origin(teacher, hub)
             source = Teacher(model, device)
+        dtype = dtype or (torch.float32 if named and device.type == "cpu" else model.dtype)
         if count < layers:
             text = run.ranks.broadcast(text)
             if workspace is not None:
@@ -119,19 +134,20 @@ def convert(
                 "sequence_length": text.plain.shape[1],
                 "fingerprints": "" if calibration is None else fingerprint(text.plain),
             }
+            run.round_early_if_final(source, text, layers - count, dtype)
             if count and policy not in ("list", "uniform"):
                 scores = run.rank(source, text, policy)
                 kept = highest(scores, count)
             run.fit(source, text, kept)
 
-        dtype = dtype or (torch.float32 if named and device.type == "cpu" else model.dtype)
         config = hybrid_config(
             source.source_config, kept, window=window, dtype=dtype, teacher_revision=origin["commit"]
         )
         student = assemble(config, source.weights, {i: layer.mixer for i, layer in run.layers.items()})
-        student = placed(student, device, dtype, copy_tensors=True).requires_grad_()
+        # A teacher that was loaded here, and that has only been read, can hand its tensors over.
+        student = _delivered(student, output_device, dtype, not named or device.type == "cpu").requires_grad_()
     run.ranks.close()
-    if not all(parameter.isfinite().all() for parameter in student.parameters()):
+    if not all(torch.stack(parameter.detach().aminmax()).isfinite().all() for parameter in student.parameters()):
         raise FloatingPointError(f"The student's weights overflow {dtype}. Use dtype='bfloat16' or 'float32'.")
 
     student.generation_config = copy.deepcopy(model.generation_config)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..capacity import device_memory
 from .calibration import Calibration
 from .losses import kl_divergences, kl_surrogate
 from .rates import by_parameter
@@ -34,6 +35,17 @@ def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, avai
     return "recompute" if spare > 2 * per_block + 4 * tokens * config.hidden_size * config.num_hidden_layers else "skip"
 
 
+def _parts(teacher: Teacher, text: Calibration, recipe: Recipe) -> int:
+    """How many rows of the text make one of the polish."""
+    return max(min(recipe.polish_length, teacher.config.max_position_embeddings) // text.plain.shape[1], 1)
+
+
+def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration, recipe: Recipe) -> str:
+    """The `memory_plan` on the teacher's device. Only the shapes of `mixers` matter."""
+    tokens = recipe.polish_batch_size * _parts(teacher, text, recipe) * text.plain.shape[1]
+    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * _USABLE_MEMORY)
+
+
 def polish(
     teacher: Teacher,
     mixers: Mapping[int, Mixer],
@@ -45,12 +57,8 @@ def polish(
 ) -> dict[str, Any]:
     """Train `mixers` in place. They are put back as they were unless the held-out KL falls."""
     device, steps, short = teacher.device, recipe.polish_steps, text.plain.shape[1]
-    parts = max(min(recipe.polish_length, teacher.config.max_position_embeddings) // short, 1)
+    parts, plan = _parts(teacher, text, recipe), polish_plan(teacher, mixers, text, recipe)
     length = parts * short
-    memory = (
-        torch.cuda.get_device_properties(device).total_memory * _USABLE_MEMORY if device.type == "cuda" else torch.inf
-    )
-    plan = memory_plan(teacher, mixers, recipe.polish_batch_size * length, memory)
     if plan == "skip":
         warnings.warn("The polish is skipped: it needs the whole teacher and more on this device.", stacklevel=4)
         return {"steps": 0, "memory_plan": plan}

@@ -38,16 +38,17 @@ def _one_layer_changed(
     for index in range(teacher.config.num_hidden_layers):
         block = teacher.block(index)
         mixer = teacher.place(mixers[index]) if "gdn" in (usual, changed) else None
-        advanced = []
-        for kind, hidden in [(usual, torch.cat(variants)), (changed, variants[0])]:
-            for h in hidden.split(rows_per_pass(teacher.device, ids.shape[1])):
+        variants.append(variants[0].clone())
+        rows = rows_per_pass(teacher.device, ids.shape[1])
+        for position, variant in enumerate(variants):
+            kind = changed if position == index + 1 else usual
+            for h in variant.split(rows):
                 if kind == "attention":
-                    advanced.append(teacher.run(block, h, rope))
+                    h.copy_(teacher.run(block, h, rope))
                 elif kind == "gdn" and mixer is not None:
-                    advanced.append(block.feed_forward(h + mixer(block.input_layernorm(h), position_embeddings=rope)))
+                    h.copy_(block.feed_forward(h + mixer(block.input_layernorm(h), position_embeddings=rope)))
                 else:
-                    advanced.append(block.feed_forward(h))
-        variants = list(torch.cat(advanced).split(len(ids)))
+                    h.copy_(block.feed_forward(h))
         progress(1)
     return variants
 

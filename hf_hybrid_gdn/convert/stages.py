@@ -7,12 +7,15 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
+from ..capacity import out_of_memory_advice
 from ..data.repeats import span_alphabets
+from ..model.modeling_hybrid_gdn import make_mixer
 from .calibration import Calibration, write_calibration
 from .layers import ConvertedLayer, convert_layers, seeded
-from .polish import polish
+from .polish import polish, polish_plan
 from .ranks import Ranks
 from .recipe import Recipe
 from .select import score_layers
@@ -22,6 +25,12 @@ from .workspace import Piece, Workspace
 TEXT, _PLANTING, _PROBES, _POLISH = range(-4, 0)
 # fla's kernels take longer to tune themselves than a small conversion takes in all.
 _BACKEND = "chunked"
+_LESS_MEMORY = {
+    "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
+    "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
+    "selection": "Lower the recipe's `held_out_tokens`, use recipe='quick', or give `keep` as a list of layers.",
+    "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
+}
 
 
 class Stages:
@@ -31,6 +40,7 @@ class Stages:
         self.init, self.recipe, self.window, self.seed, self.ranks = init, recipe, window, seed, ranks
         self.progress, self.workspace = progress and ranks.rank == 0, Workspace()
         self.layers: dict[int, ConvertedLayer] = {}
+        self.rounded = False
         self.settings = {"init": init, "recipe": dataclasses.asdict(recipe), "window": window, "seed": seed}
         self.report: dict[str, Any] = self.settings | {"backend": _BACKEND, "ranks": ranks.size, "seconds": {}}
 
@@ -42,7 +52,8 @@ class Stages:
 
     @contextlib.contextmanager
     def _stage(self, stage: str, title: str, total: int) -> Iterator[Any]:
-        with self.timed(stage), tqdm(desc=title, total=total, disable=not self.progress) as bar:
+        bar = tqdm(desc=title, total=total, disable=not self.progress)
+        with self.timed(stage), out_of_memory_advice(f"the {stage}", _LESS_MEMORY[stage]), bar:
             yield bar.update
 
     def sample(self, teacher: Teacher, tokenizer: Any) -> Calibration:
@@ -50,24 +61,39 @@ class Stages:
             text = write_calibration(teacher, tokenizer, self.recipe, seeded(self.seed, TEXT), self.progress)
             return Piece({"ids": text.plain}, text.held_out)
 
-        with self.timed("sampling"):
+        with self.timed("sampling"), out_of_memory_advice("the sampling", _LESS_MEMORY["sampling"]):
             tensors, held_out = self.workspace.once("text", compute, self.ranks)
         alphabets = span_alphabets(tensors["ids"], teacher.config.vocab_size, tokenizer)
         return Calibration(tensors["ids"], held_out, self.recipe.repeats, alphabets)
+
+    def round_early_if_final(self, teacher: Teacher, text: Calibration, converted: int, dtype: torch.dtype) -> None:
+        """Have aligned layers held in the student's precision, which halves their memory, if no polish will follow."""
+        with torch.device("meta"):
+            mixer = make_mixer(hybrid_config(teacher.source_config, [], window=self.window), 0)
+        mixers = dict.fromkeys(range(converted), mixer)
+        final = not self.recipe.polish_steps or polish_plan(teacher, mixers, text, self.recipe) == "skip"
+        self.rounded = final and dtype == teacher.dtype
+
+    def _held(self, piece: Piece | None, dtype: torch.dtype) -> Piece | None:
+        if piece is None or not self.rounded:
+            return piece
+        tensors = {name: x if name.startswith("decay_bias.") else x.to(dtype) for name, x in piece.tensors.items()}
+        return Piece(tensors, piece.facts)
 
     def align(self, teacher: Teacher, text: Calibration, indices: Sequence[int]) -> None:
         recipe, generator, steps = self.recipe, seeded(self.seed, _PLANTING), max(self.recipe.steps, 1)
         rows = text.planted(text.plain[: text.held_out + max(recipe.steps, 4) * recipe.batch_size], generator)
         config = hybrid_config(teacher.source_config, [], window=self.window, recurrence_backend=_BACKEND)
-        pieces = {i: self.workspace.load(f"layer-{i}") for i in self.ranks.share_of(indices)}
+        pieces = {i: self._held(self.workspace.load(f"layer-{i}"), teacher.dtype) for i in self.ranks.share_of(indices)}
         missing = [i for i, piece in pieces.items() if piece is None]
         with self._stage("alignment", "Aligning layers", len(pieces) * steps) as progress:
             progress((len(pieces) - len(missing)) * steps)
             for i, layer in convert_layers(
                 teacher, config, missing, rows, text.held_out, self.init, recipe, self.seed, progress
             ):
-                pieces[i] = piece = layer.piece()
-                self.workspace.save(f"layer-{i}", piece)
+                self.workspace.save(f"layer-{i}", layer.piece())
+                pieces[i] = self._held(layer.piece(), teacher.dtype)
+                del layer
             for owner, i in enumerate(indices):
                 self.layers[i] = ConvertedLayer.of(config, i, self.ranks.broadcast(pieces.get(i), owner))
         self.report["resumed_layers"] = sorted(set(pieces) - set(missing))

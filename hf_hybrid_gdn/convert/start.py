@@ -68,7 +68,8 @@ def _copy(
 ) -> Mixer:
     with torch.device("meta"):
         mixer = make_mixer(config, layer.index)
-    attention, weights = layer.block.self_attn, _default_weights(mixer, 0.02 * unit, generator)
+    attention: Any = layer.block.self_attn
+    weights = _default_weights(mixer, 0.02 * unit, generator)
     if isinstance(mixer, WindowedGatedDeltaNet):
         weights |= attention.state_dict()
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -32,6 +33,26 @@ def conversion_state(device: torch.device) -> Iterator[None]:
             matmul.fp32_precision, settings.fill_uninitialized_memory = "tf32", False
             torch.use_deterministic_algorithms(True)
         yield
+
+
+@contextlib.contextmanager
+def sharing_cores(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map` whose calls run side by side, each on its share of PyTorch's threads."""
+    if workers == 1:
+        yield map
+        return
+    threads = torch.get_num_threads()
+
+    def set_up() -> None:
+        torch.get_num_threads()  # a thread's first call resets its count
+        torch.set_num_threads(max(threads // workers, 1))
+        torch.set_grad_enabled(False)
+
+    try:
+        with ThreadPoolExecutor(workers, initializer=set_up) as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(threads)
 
 
 def autocast(like: Tensor) -> torch.autocast:

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import DynamicCache, DynamicLayer, PreTrainedModel
+from transformers import DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
+
+from ..capacity import device_memory
+from ..model.configuration_hybrid_gdn import FULL
+from ..model.replay import StepReplay, can_replay
 
 # Openings that lead a model into the main kinds of text. A random word fills the gap.
 _OPENINGS = (
@@ -84,7 +88,20 @@ def _batch_size(model: PreTrainedModel, length: int) -> int:
     if device.type != "cuda":
         return max(_CPU_CACHE_BYTES // per_row, 1)
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    return max((torch.cuda.get_device_properties(device).total_memory - weights) // 3 // per_row, 1)
+    return max(int(device_memory(device) - weights) // 3 // per_row, 1)
+
+
+def _decoder(model: PreTrainedModel, length: int) -> Callable[[Tensor, int], Tensor]:
+    """A function from the tokens [B, 1] at a position to the logits [B, V] of the next, with a cache of its own."""
+    if model.config.model_type == "hybrid_gdn" and can_replay(model):
+        static, replay = StaticCache(config=model.config, max_cache_len=length), StepReplay(model)
+        positions = torch.arange(length, device=model.device)
+        return lambda ids, t: replay(
+            cache=static, input_ids=ids, attention_mask={FULL: (positions <= t).view(1, 1, 1, -1)}, use_cache=True
+        ).logits[:, 0]
+    cache = DynamicCache(config=model.config)
+    cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    return lambda ids, t: model(ids, cache=cache, use_cache=True).logits[:, 0]
 
 
 @torch.no_grad()
@@ -113,10 +130,9 @@ def sample_text(
         for batch, draw in zip(
             text.to(model.device).chunk(batches), draws.to(model.device).chunk(batches), strict=True
         ):
-            cache = DynamicCache(config=model.config)
-            cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+            decode = _decoder(model, length)
             for t in range(1, length):
-                logits = model(batch[:, t - 1 : t], cache=cache, use_cache=True).logits[:, 0]
+                logits = decode(batch[:, t - 1 : t], t - 1)
                 cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
                 sampled = torch.searchsorted(cumulative, draw[:, t, None] * cumulative[:, -1:])[:, 0]
                 batch[:, t] = torch.where(batch[:, t] < 0, sampled.clamp_max(logits.shape[-1] - 1), batch[:, t])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from ..capacity import out_of_memory_advice
 from ..convert.ranks import Ranks
 from ..convert.teacher import find_tokenizer
 from ..data.packing import Collator
@@ -24,6 +25,10 @@ from .teacher_text import teacher_text
 from .weights import TrainedWeights, learning_rates, parameter_groups
 
 _EVALUATED_TOKENS = 1_000_000
+_LESS_MEMORY = (
+    "Lower `per_device_train_batch_size` (--batch-size) or `sequence_length`, "
+    "or set `gradient_checkpointing` or `mixers_only`."
+)
 
 
 def _without_adapters(model: Any) -> Any:
@@ -140,7 +145,8 @@ class HybridDistillationTrainer(Trainer):
         if isinstance(rows := self.train_dataset, data.RowStream) and rows.teacher_share and rows.written is None:
             rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1))
         try:
-            result = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
+            with out_of_memory_advice("a training step", _LESS_MEMORY):
+                result = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
         finally:
             if self._weights is not None and not self.is_fsdp_enabled:
                 self._weights.release()
