@@ -15,13 +15,10 @@ import time
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, Qwen2Config, TrainerCallback
+from shapes import build
+from transformers import TrainerCallback
 
-from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM
-from hf_hybrid_gdn.convert.teacher import hybrid_config
-
-SHAPE = {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "tie_word_embeddings": True}
-HEADS = {"num_attention_heads": 12, "num_key_value_heads": 2}
+from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer
 
 
 class DenseTrainer(HybridDistillationTrainer):
@@ -45,11 +42,11 @@ class Clock(TrainerCallback):
 
 def measure(arguments):
     cuda, clock = torch.cuda.is_available(), Clock()
-    config = Qwen2Config(num_hidden_layers=arguments.layers, **SHAPE, **HEADS)
-    teacher = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if cuda else torch.float32)
-    student = HybridGDNForCausalLM(hybrid_config(config, list(range(0, arguments.layers, 4)))).to(teacher.dtype)
+    teacher, student = (build("1.5b", name, arguments.layers).cpu() for name in ("teacher", "student"))
+    if cuda:
+        torch.cuda.reset_peak_memory_stats()
     student.load_state_dict(teacher.state_dict(), strict=False)
-    ids = torch.randint(config.vocab_size, (arguments.steps, arguments.length))
+    ids = torch.randint(teacher.config.vocab_size, (arguments.steps, arguments.length))
     with tempfile.TemporaryDirectory() as folder:
         options = {"mixers_only": arguments.mixers_only, "gradient_checkpointing": True, "bf16": cuda}
         args = HybridDistillationArguments(

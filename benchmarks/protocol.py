@@ -36,16 +36,22 @@ class Protocol:
     @torch.no_grad()
     def accuracy(self, model: PreTrainedModel, task: str) -> float:
         """Zero-shot, on every row: the choice with the highest summed log-probability is the answer."""
-        hits = []
-        for row in map(json.loads, (self.tasks / f"{task}.jsonl").read_text(encoding="utf-8").splitlines()):
+        questions = list(map(json.loads, (self.tasks / f"{task}.jsonl").read_text(encoding="utf-8").splitlines()))
+        rows, owners = [], []
+        for number, row in enumerate(questions):
             query = self.tokenizer(f"Question: {row['query'].removeprefix('Question: ').strip()}\nAnswer:").input_ids
             choices = self.tokenizer([" " + choice.strip() for choice in row["choices"]], add_special_tokens=False)
-            rows = [torch.tensor(query + choice) for choice in choices.input_ids]
-            labels = pad_sequence(rows, batch_first=True, padding_value=-100).to(model.device)
-            logits = model(labels[:, :-1].clamp_min(0), use_cache=False).logits[:, len(query) - 1 :]
-            losses = F.cross_entropy(logits.mT, labels[:, len(query) :], reduction="none").sum(1)
-            hits.append(int(losses.argmin()) == row["gold"])
-        return 100 * sum(hits) / len(hits)
+            rows += [Probe(torch.tensor(query + choice), len(choice)) for choice in choices.input_ids]
+            owners += [number] * len(row["choices"])
+        losses = torch.zeros(len(rows))
+        for batch in torch.tensor([len(row.ids) for row in rows]).argsort().split(64):
+            ids = pad_sequence([rows[i].ids for i in batch], batch_first=True).to(model.device)
+            logits = model(ids[:, :-1], use_cache=False).logits
+            each = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none").view(len(ids), -1)
+            for i, loss in zip(batch, each.cpu(), strict=True):
+                losses[i] = loss[: len(rows[i].ids) - 1][-rows[i].answer_length :].sum()
+        answers = [int(each.argmin()) for each in losses.split(torch.tensor(owners).bincount().tolist())]
+        return 100 * sum(answer == row["gold"] for answer, row in zip(answers, questions, strict=True)) / len(answers)
 
     def measure(self, model: PreTrainedModel, name: str) -> float:
         if name in TASKS:

@@ -1,0 +1,49 @@
+"""Models with random weights at the shapes of real ones."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_hybrid_gdn.convert.teacher import hybrid_config
+
+_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
+)
+SHAPES = {
+    "8b": ("qwen3", (151936, 4096, 12288, 36, 32, 8, 128, False)),  # Qwen3-8B
+    "1.5b": ("qwen2", (151936, 1536, 8960, 28, 12, 2, 128, True)),  # Qwen2.5-1.5B
+    "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M
+    "tiny": ("llama", (512, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
+}
+MODELS = ("teacher", "student", "window", "qwen3_5", "fla")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def config_of(shape, model="teacher", layers=None):
+    """The hybrids keep layers 0, 4, 8, ... as attention."""
+    family, values = SHAPES[shape]
+    fields = dict(zip(_FIELDS, values, strict=True)) | {"max_position_embeddings": 2**18, "eos_token_id": None}
+    count = fields["num_hidden_layers"] = layers or fields["num_hidden_layers"]
+    teacher, kept = AutoConfig.for_model(family, **fields), list(range(0, count, 4))
+    heads, size = fields["num_attention_heads"], fields["head_dim"]
+    if model == "qwen3_5":
+        linear = {f"linear_num_{x}_heads": heads for x in ("key", "value")}
+        linear |= {f"linear_{x}_head_dim": size for x in ("key", "value")}
+        kinds = hybrid_config(teacher, kept).layer_types
+        return AutoConfig.for_model("qwen3_5_text", layer_types=kinds, **fields, **linear)
+    if model == "fla":
+        from fla.models import GatedDeltaNetConfig
+
+        attention = {"layers": kept, "num_heads": heads, "num_kv_heads": fields["num_key_value_heads"]}
+        return GatedDeltaNetConfig(num_heads=heads, expand_v=1, attn=attention, **fields)
+    return teacher if model == "teacher" else hybrid_config(teacher, kept, window=64 if model == "window" else None)
+
+
+def build(shape, model="teacher", layers=None):
+    with DEVICE:
+        dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+        return AutoModelForCausalLM.from_config(config_of(shape, model, layers), dtype=dtype).eval()
+
+
+def device_name():
+    return torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu"
