@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hf_hybrid_gdn import HybridGDNConfig, HybridGDNForCausalLM
+from hf_hybrid_gdn.model.orthogonal import orthogonal_read
 
 VOCAB = 260
 SHAPE = {
@@ -86,3 +87,29 @@ def with_gradients(recurrence, inputs):
     generator = torch.Generator().manual_seed(0)
     loss = sum((x * torch.randn(x.shape, generator=generator).to(x.device)).sum() for x in results)
     return [*results, *torch.autograd.grad(loss, inputs)]
+
+
+READ_CASES = ("usual", "empty", "zero", "strong decay", "large", "small")
+
+
+def read_inputs(case, length, width):
+    """The state, q, k, w and g of three chunks, for `orthogonal_read`."""
+    generator = torch.Generator().manual_seed(length)
+    state, (q, k, w) = (torch.randn(s, generator=generator) for s in ((3, width, width), (3, 3, length, width)))
+    g = -0.2 * torch.rand(3, length, 1, generator=generator)
+    if case == "strong decay":
+        g[:, 1::4], g[:, 2::4] = -30, -1e4
+    scale = {"zero": 0, "large": 1e6, "small": 1e-5}.get(case, 1)
+    return [state * scale * (case != "empty"), q * (scale or 1), k * scale, w, g]
+
+
+def read_errors(read, case, length, width, device="cpu"):
+    """The relative error of `read` and of its gradients, against the token loop in fp64."""
+    inputs = [x.to(device) for x in read_inputs(case, length, width)]
+    actual = with_gradients(lambda *x: [read(*x)], inputs)
+    expected = with_gradients(lambda *x: [orthogonal_read(*x, "reference")], [x.double() for x in inputs])
+    assert all(x.isfinite().all() for x in actual)
+    return [
+        float((a - b).detach().norm() / b.detach().norm().clamp_min(1e-30))
+        for a, b in zip(actual, expected, strict=True)
+    ]

@@ -9,6 +9,7 @@ FORMAT_VERSION = 1
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 BACKENDS = ("auto", "fla", "chunked", "reference")
+READOUTS = ("plain", "orthogonal")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -33,7 +34,8 @@ class HybridGDNConfig(PreTrainedConfig):
         window: If set, GDN layers attend exactly to this many recent tokens, and the recurrence carries the rest.
         window_sinks: How many of a document's first tokens stay in the window.
         window_only: Switch the recurrence off and leave only the window, for ablations.
-        readout: How the recurrent state is read.
+        readout: `"plain"`, or `"orthogonal"` to read the state through Newton-Schulz steps. Read on every call.
+        readout_fade: How far, from 0 to 1, the orthogonal read has been faded into the plain one.
         recurrence_backend: `"auto"`, `"fla"`, `"chunked"` or `"reference"`. Read on every call.
         format_version: Version of the checkpoint format.
     """
@@ -72,6 +74,7 @@ class HybridGDNConfig(PreTrainedConfig):
     window_sinks: int = 4
     window_only: bool = False
     readout: str = "plain"
+    readout_fade: float | int = 0.0
     recurrence_backend: str = "auto"
     format_version: int = FORMAT_VERSION
 
@@ -85,7 +88,9 @@ class HybridGDNConfig(PreTrainedConfig):
             check_choice("layer type", layer_type, (FULL, SLIDING, LINEAR))
         check_choice("teacher_model_type", self.teacher_model_type, FAMILIES)
         check_choice("recurrence_backend", self.recurrence_backend, BACKENDS)
-        check_choice("readout", self.readout, ("plain",))
+        check_choice("readout", self.readout, READOUTS)
+        if not 0 <= self.readout_fade <= 1:
+            raise ValueError(f"`readout_fade` is a share from 0 to 1, not {self.readout_fade}.")
         if SLIDING in self.layer_types and self.sliding_window is None:
             raise ValueError("`layer_types` has sliding_attention layers: set `sliding_window` too.")
         if self.window is not None and min(self.window, self.window_sinks) < 1:
@@ -104,6 +109,12 @@ class HybridGDNConfig(PreTrainedConfig):
     def number_of_conv_states(self) -> int:
         """How many rolling histories Transformers' caches hold for each GDN layer."""
         return 1 if self.window is None else 3
+
+    @property
+    def orthogonal_share(self) -> float:
+        """How much of the read is orthogonalised."""
+        check_choice("readout", self.readout, READOUTS)
+        return 1.0 - self.readout_fade if self.readout == "orthogonal" else 0.0
 
     @property
     def kept_layers(self) -> list[int]:

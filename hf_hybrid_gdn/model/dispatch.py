@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,24 +102,37 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, len
     return "fla"
 
 
+def _orthogonal_backend(requested: str, v: Tensor, share: float) -> tuple[str, dict[str, Any]]:
+    """The implementation and its options. fla cannot serve, since its kernels do not expose each token's state."""
+    check_choice("recurrence_backend", requested, BACKENDS)
+    if requested == "reference" or (requested != "chunked" and v.shape[1] == 1):
+        return "reference", {"orthogonal": share}
+    may_round = v.dtype.itemsize == 2 or requested == "fla"
+    return "chunked", {"orthogonal": share, "form": "auto" if may_round else "pytorch"}
+
+
 def gated_delta_rule(
-    inputs: tuple[Tensor, ...], state: Tensor | None, requested: str, rollback: int = 0
+    inputs: tuple[Tensor, ...], state: Tensor | None, requested: str, rollback: int = 0, orthogonal: float = 0.0
 ) -> tuple[Tensor, list[Tensor], str]:
     """Run the recurrence on `inputs`, which is (q, k, v, g, beta).
 
     Returns the output, the states, and the name of the implementation used. The last state is the final one;
-    those before it undo the last `rollback` tokens, one by one.
+    those before it undo the last `rollback` tokens, one by one. `orthogonal` is as in `recurrence`.
     """
     v = inputs[2]
     length = v.shape[1]
-    backend = choose_backend(requested, v.device, v.dtype, length, _needs_grad(*inputs, state))
+    options: dict[str, Any] = {}
+    if orthogonal:
+        backend, options = _orthogonal_backend(requested, v, orthogonal)
+    else:
+        backend = choose_backend(requested, v.device, v.dtype, length, _needs_grad(*inputs, state))
     if not rollback:
-        output, final = IMPLEMENTATIONS[backend](*inputs, state)
+        output, final = IMPLEMENTATIONS[backend](*inputs, state, **options)
         return output, [final], backend
 
     outputs, states, start = [], [], 0
     for end in range(max(length - rollback, 1), length + 1):
-        output, (state,), _ = gated_delta_rule(tuple(x[:, start:end] for x in inputs), state, requested)
+        output, (state,), _ = gated_delta_rule(tuple(x[:, start:end] for x in inputs), state, requested, 0, orthogonal)
         outputs.append(output)
         states.append(state)
         start = end

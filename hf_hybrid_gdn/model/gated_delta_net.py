@@ -106,7 +106,11 @@ class RecurrentMixer(nn.Module):
         """Write `k` and `v` to the state and read it with `q`, all [B, T, H, D], before the norm."""
         g, beta = layout.gates(self.decay_bias(self.a_proj(x)), beta)
         output, states, self.last_backend = gated_delta_rule(
-            (q, k, v, g, beta), memory.state, self.config.recurrence_backend, memory.rollback
+            (q, k, v, g, beta),
+            memory.state,
+            self.config.recurrence_backend,
+            memory.rollback,
+            self.config.orthogonal_share,
         )
         memory.store(states)
         return output
@@ -156,7 +160,11 @@ class GatedDeltaNet(RecurrentMixer):
         if memory.state is None or memory.recording or layout.real is not None or not may_fuse_step(self.config, x):
             return None
         history, conv, decay, norm = memory.stored(0), self.conv1d, self.decay_bias, self.norm
-        if history is None or not (history.is_contiguous() and memory.state.is_contiguous()):
+        if (
+            self.config.orthogonal_share
+            or history is None
+            or not (history.is_contiguous() and memory.state.is_contiguous())
+        ):
             return None
         if not (is_plain(conv, CausalConvolution) and is_plain(decay, Decay) and is_plain(norm, GatedRMSNorm)):
             return None

@@ -5,15 +5,16 @@
 Both take `q`, `k`, `v` as [B, T, H, D], `g` (the log of the decay) and `beta` as [B, T, H], and an optional
 state [B, H, D, D]. They scale `q` and `k` to unit length, compute in at least fp32, and return the output
 [B, T, H, D] in the dtype of `v` with the final state.
+
+`orthogonal` is the share, from 0 to 1, of the read that goes through Newton-Schulz. It never changes the state.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
-# exp(-60) is far below round-off, and stopping there keeps denormal numbers, which stall CPUs, out of products.
-_LOG_FLOOR = -60.0
+from .chunks import CHUNK, decays, from_chunks, to_chunks
+from .orthogonal import faded, newton_schulz, orthogonal_read
 
 
 def widened(x: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def _unit(x: Tensor, length: float = 1.0) -> Tensor:
 
 
 def reference_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None, orthogonal: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """One token at a time."""
     dtype = v.dtype
@@ -42,34 +43,34 @@ def reference_gated_delta_rule(
         state = state * g[:, t, :, None, None].exp()
         error = v[:, t] - (state * key).sum(-2)
         state = state + key * (beta[:, t, :, None] * error)[:, :, None]
-        outputs.append((state * q[:, t, :, :, None]).sum(-2))
+        read = (state * q[:, t, :, :, None]).sum(-2)
+        if orthogonal:
+            turned = (newton_schulz(state) * q[:, t, :, :, None]).sum(-2)
+            read = turned if orthogonal == 1 else faded(read, turned, orthogonal)
+        outputs.append(read)
     return torch.stack(outputs, 1).to(dtype), state
 
 
-def _to_chunks(x: Tensor, size: int) -> Tensor:
-    """[B, T, H, D] -> [N * B * H, size, D]. The zeros that fill the last chunk neither write nor decay."""
-    if x.shape[1] % size:
-        x = F.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % size))
-    x = x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
-    return x.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format).flatten(0, 2)
-
-
 def chunked_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    orthogonal: float = 0.0,
+    form: str = "pytorch",
 ) -> tuple[Tensor, Tensor]:
-    """All chunks at once, apart from one matrix product per chunk that carries the state forward."""
-    (batch, length, heads, width), dtype = k.shape, v.dtype
+    """All chunks at once, apart from one matrix product per chunk that carries the state forward.
+
+    `form` is that of `orthogonal_read`.
+    """
+    (batch, length, heads, width), like = k.shape, v
     size = min(CHUNK, length)
     with torch.autocast(q.device.type, enabled=False):
-        q, k, v, g, beta = (_to_chunks(x, size) for x in (q, k, v, g[..., None], beta[..., None]))
+        q, k, v, g, beta = (to_chunks(x, size) for x in (q, k, v, g[..., None], beta[..., None]))
         q, k = _unit(q, width**-0.5), _unit(k)
-
-        # between[i, j] is the decay from token j to token i. Each span is summed on its own: a difference of
-        # running sums would lose the small terms that follow a very strong decay.
-        below = torch.ones(size, size, dtype=g.dtype, device=g.device).tril(-1)
-        between = (g.clamp_min(_LOG_FLOOR) * below).cumsum(1).clamp_min(_LOG_FLOOR).exp()
-        from_start = g.cumsum(1).clamp_min(_LOG_FLOOR).exp()
-        to_end = F.pad(g[:, 1:], (0, 0, 0, 1)).flip(1).cumsum(1).flip(1).clamp_min(_LOG_FLOOR).exp()
+        between, from_start, to_end = decays(g)
 
         # A token writes u - w S, where S is the state at the start of its chunk.
         overlap = (k * beta) @ k.mT * between
@@ -86,7 +87,9 @@ def chunked_gated_delta_rule(
         starts = torch.cat(states[:-1])
 
         written = torch.baddbmm(u, w, starts, alpha=-1)
-        output = torch.baddbmm((q * from_start) @ starts, (q @ k.mT * between).tril(), written)
-    output = output.unflatten(0, (-1, batch, heads)).permute(1, 0, 3, 2, 4)
-    output = output.to(dtype, memory_format=torch.contiguous_format).flatten(1, 2)
-    return output[:, :length], states[-1].unflatten(0, (batch, heads))
+        if orthogonal < 1:
+            output = torch.baddbmm((q * from_start) @ starts, (q @ k.mT * between).tril(), written)
+        if orthogonal:
+            turned = orthogonal_read(starts, q, k, written, g, form)
+            output = turned if orthogonal == 1 else faded(output, turned, orthogonal)
+    return from_chunks(output, like), states[-1].unflatten(0, (batch, heads))

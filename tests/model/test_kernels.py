@@ -95,3 +95,13 @@ def test_the_kl_equals_autograd(temperature):
     kl, gradient = forward_kl(logits, teachers, temperature)
     tiny.close(kl.double(), expected.detach())
     tiny.close(gradient.double(), torch.autograd.grad(temperature**2 * expected, own)[0], 5e-5)
+
+
+@pytest.mark.parametrize("case", tiny.READ_CASES)
+@pytest.mark.parametrize(("length", "size"), [(64, 48), (64, 64), (5, 8)] if DEVICE == "cuda" else [(9, 48), (5, 8)])
+def test_the_fused_read_equals_the_loop_in_fp64(case, length, size):
+    from hf_hybrid_gdn.model.orthogonal_kernels import FusedRead
+
+    errors = tiny.read_errors(FusedRead.apply, case, length, size, DEVICE)
+    print(f"{case}, heads of {size}: output, gradients", *(f"{error:.4f}" for error in errors))
+    assert max(errors) < 0.01

@@ -58,6 +58,7 @@ def test_reload_is_bit_equal(tmp_path, window, loader, tied):
 
 def test_remote_code_survives_two_saves_without_the_package(tmp_path):
     models = {tmp_path / "pure": tiny.hybrid(), tmp_path / "window": tiny.hybrid(window=5)}
+    models[tmp_path / "orthogonal"] = tiny.hybrid(readout="orthogonal")
     for folder, model in models.items():
         model.conversion_report = {"seed": 3}
         model.save_pretrained(folder)
