@@ -2,7 +2,7 @@
 
 import typer
 
-from . import convert, distill, evaluate, publish
+from . import convert, distill, evaluate, publish, recall
 
 app = typer.Typer(
     help="Turn a pretrained Transformer into a Gated DeltaNet hybrid.",
@@ -10,5 +10,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (convert.convert, evaluate.evaluate, distill.distill, publish.export, publish.push):
+for command in (convert.convert, evaluate.evaluate, distill.distill, publish.export, publish.push, recall.recall):
     app.command()(command)
