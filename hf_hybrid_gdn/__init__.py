@@ -13,6 +13,7 @@ from .publish import Export, export
 
 if TYPE_CHECKING:
     from .distill.arguments import HybridDistillationArguments
+    from .distill.fade import FadeReadout
     from .distill.trainer import HybridDistillationTrainer
 
 AutoConfig.register(HybridGDNConfig.model_type, HybridGDNConfig, exist_ok=True)
@@ -22,6 +23,7 @@ AutoModelForCausalLM.register(HybridGDNConfig, HybridGDNForCausalLM, exist_ok=Tr
 __all__ = [
     "Evaluation",
     "Export",
+    "FadeReadout",
     "HybridDistillationArguments",
     "HybridDistillationTrainer",
     "HybridGDNConfig",
@@ -37,7 +39,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Trainer brings in peft, datasets and pandas, which take seconds to import and which conversion does not need.
-    if name in ("HybridDistillationArguments", "HybridDistillationTrainer"):
+    if name in ("FadeReadout", "HybridDistillationArguments", "HybridDistillationTrainer"):
         from .distill import trainer
 
         return getattr(trainer, name)

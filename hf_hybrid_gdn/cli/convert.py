@@ -61,6 +61,7 @@ def convert(
     private: Private = False,
     overwrite: Overwrite = False,
     token: Token = None,
+    readout: Annotated[str, typer.Option(help="plain, or orthogonal to read states through Newton-Schulz.")] = "plain",
 ) -> None:
     """Convert TEACHER, save the student in OUT, and compare the two. Run it again to go on after a stop."""
     with plain_errors():
@@ -80,6 +81,7 @@ def convert(
                 tokenizer=tokenizer,
                 recipe=budget if steps is None else dataclasses.replace(budget, steps=steps),
                 window=window,
+                readout=readout,
                 seed=seed,
                 device=device,
                 dtype=dtype,

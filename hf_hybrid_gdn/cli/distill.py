@@ -29,6 +29,7 @@ def _gathered(trainer: Any, name: str) -> Any:
         return None
     student = load_student(name)
     student.load_state_dict(weights)
+    student.config.update({name: getattr(trainer.student.config, name) for name in ("readout", "readout_fade")})
     student.conversion_report = trainer.student.conversion_report
     return student.to(trainer.args.device)
 
@@ -64,6 +65,7 @@ def distill(
     push: Push = None,
     private: Private = False,
     overwrite: Overwrite = False,
+    fade_readout: Annotated[bool, typer.Option(help="Fade an orthogonal read out, ending as plain GDN.")] = False,
 ) -> None:
     """Train STUDENT towards its teacher, and save it in OUT. Run it again to go on after a stop."""
     from transformers.integrations import get_available_reporting_integrations
@@ -97,6 +99,7 @@ def distill(
             "use_cpu": on_cpu,
             "bf16": not on_cpu and torch.cuda.is_bf16_supported(False),
         }
+        options |= {"fade_readout": True} if fade_readout else {}  # so that older unfinished runs are still found
         repo = push and check_destination(push, None, overwrite)
         with resumable(out) as folder:
             args = HybridDistillationArguments(

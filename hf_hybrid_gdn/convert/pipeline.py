@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from ..data.overlap import fingerprint
 from ..data.sources import check_source
 from ..model import HybridGDNForCausalLM
-from ..model.configuration_hybrid_gdn import check_choice
+from ..model.configuration_hybrid_gdn import READOUTS, check_choice
 from ..outputs import check_writable
 from . import options
 from .calibration import read_calibration
@@ -58,6 +58,7 @@ def convert(
     workspace: str | os.PathLike | None = None,
     distributed: bool = True,
     output_device: str | int | torch.device | None = None,
+    readout: str = "plain",
 ) -> HybridGDNForCausalLM:
     """Turn a Llama, Mistral, Qwen2 or Qwen3 model into a hybrid.
 
@@ -80,9 +81,11 @@ def convert(
         workspace: A folder in which to keep the text and each finished layer, for a later call to go on from.
         distributed: Under `torchrun`, divide the layers among the ranks, all of which must make this call.
         output_device: Where the student ends up. By default `device` or, if it does not fit there, the CPU.
+        readout: "plain", or "orthogonal" to read the GDN layers' states through Newton-Schulz steps.
     """
     check_choice("init", init, options.INITS)
     check_choice("selection", selection, options.SELECTIONS)
+    check_choice("readout", readout, READOUTS)
     options.check_window(window)
     if calibration is not None:
         check_source(calibration)
@@ -108,7 +111,7 @@ def convert(
     kept, scores = keep if isinstance(keep, list) else evenly_spaced(layers, count), None
     policy = "list" if isinstance(keep, list) else selection
 
-    run, text = Stages(init, recipe, window, seed, Ranks(together), progress), None
+    run, text = Stages(init, recipe, window, seed, Ranks(together), progress, readout), None
     with run.timed("total"), conversion_state(device):
         with run.timed("loading"):
             if isinstance(tokenizer, str | os.PathLike):
@@ -141,7 +144,7 @@ def convert(
             run.fit(source, text, kept)
 
         config = hybrid_config(
-            source.source_config, kept, window=window, dtype=dtype, teacher_revision=origin["commit"]
+            source.source_config, kept, window=window, readout=readout, dtype=dtype, teacher_revision=origin["commit"]
         )
         student = assemble(config, source.weights, {i: layer.mixer for i, layer in run.layers.items()})
         # A teacher that was loaded here, and that has only been read, can hand its tensors over.

@@ -36,13 +36,28 @@ _LESS_MEMORY = {
 class Stages:
     """The state that the stages share, and the report that they fill in."""
 
-    def __init__(self, init: str, recipe: Recipe, window: int | None, seed: int, ranks: Ranks, progress: bool) -> None:
+    def __init__(
+        self,
+        init: str,
+        recipe: Recipe,
+        window: int | None,
+        seed: int,
+        ranks: Ranks,
+        progress: bool,
+        readout: str = "plain",
+    ) -> None:
         self.init, self.recipe, self.window, self.seed, self.ranks = init, recipe, window, seed, ranks
         self.progress, self.workspace = progress and ranks.rank == 0, Workspace()
         self.layers: dict[int, ConvertedLayer] = {}
-        self.rounded = False
+        self.readout, self.rounded = readout, False
         self.settings = {"init": init, "recipe": dataclasses.asdict(recipe), "window": window, "seed": seed}
-        self.report: dict[str, Any] = self.settings | {"backend": _BACKEND, "ranks": ranks.size, "seconds": {}}
+        self.settings |= {} if readout == "plain" else {"readout": readout}  # so that older workspaces stay valid
+        self.report: dict[str, Any] = self.settings | {
+            "readout": readout,
+            "backend": _BACKEND,
+            "ranks": ranks.size,
+            "seconds": {},
+        }
 
     @contextlib.contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -83,7 +98,9 @@ class Stages:
     def align(self, teacher: Teacher, text: Calibration, indices: Sequence[int]) -> None:
         recipe, generator, steps = self.recipe, seeded(self.seed, _PLANTING), max(self.recipe.steps, 1)
         rows = text.planted(text.plain[: text.held_out + max(recipe.steps, 4) * recipe.batch_size], generator)
-        config = hybrid_config(teacher.source_config, [], window=self.window, recurrence_backend=_BACKEND)
+        config = hybrid_config(
+            teacher.source_config, [], window=self.window, readout=self.readout, recurrence_backend=_BACKEND
+        )
         pieces = {i: self._held(self.workspace.load(f"layer-{i}"), teacher.dtype) for i in self.ranks.share_of(indices)}
         missing = [i for i, piece in pieces.items() if piece is None]
         with self._stage("alignment", "Aligning layers", len(pieces) * steps) as progress:

@@ -42,6 +42,7 @@ class HybridDistillationArguments(TrainingArguments):
     learning_rate: float | None = _option(None, "The other weights' rate. By default relative to each tensor's scale.")
     teacher_share: float = _option(0.0, "The share of rows that the teacher writes. With no data it writes them all.")
     teacher_tokens: int | str = _option("4M", "The most tokens that the teacher writes. Beyond that they are reused.")
+    fade_readout: bool = _option(False, "Fade an orthogonal read out, so that the student ends as plain GDN.")
 
     per_device_train_batch_size: int = _option(4, "Rows per device and step.")
     warmup_steps: float = _option(0.02, "Steps of warm-up or, below 1, their share of all steps.")

@@ -19,6 +19,7 @@ from ..model import HybridGDNConfig
 from . import checkpoints, data
 from .arguments import HybridDistillationArguments
 from .divergence import Divergence
+from .fade import FadeReadout, check_fadable
 from .objectives import alignment_loss, prediction_loss, scored_positions
 from .teacher import Source, check_teacher, place_teacher, recorded_teacher
 from .teacher_text import teacher_text
@@ -88,6 +89,8 @@ class HybridDistillationTrainer(Trainer):
 
         collator, rows = Collator(student.config.vocab_size, data_collator), self._training_rows(train_dataset)
         super().__init__(model, args, collator, rows, self._scored_rows(eval_dataset), self.processing_class, **options)
+        if args.fade_readout:
+            self.add_callback(FadeReadout())
         self._dtype = student.get_input_embeddings().weight.dtype
         self._sums = {mode: torch.zeros(3, device=args.device) for mode in ("train", "eval")}
         self._weights: TrainedWeights | None = None
@@ -133,6 +136,8 @@ class HybridDistillationTrainer(Trainer):
         """As Trainer's, except that `resume_from_checkpoint=True` passes over a checkpoint that was cut short."""
         if self.train_dataset is None:
             raise ValueError("Streamed, large or teacher-written text needs a budget. Set `tokens` or `max_steps`.")
+        if self.args.fade_readout and not resume_from_checkpoint:
+            check_fadable(self.student.config)
         if self._weights is None and not self.is_fsdp_enabled:
             self._set_up()
         folder = Path(self.args.output_dir)

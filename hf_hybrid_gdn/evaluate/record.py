@@ -12,7 +12,8 @@ def _state(model: Any) -> str | None:
     weights = model.state_dict()
     if any(type(tensor) is not Tensor or tensor.is_meta for tensor in weights.values()):  # sharded or offloaded
         return None
-    return identity({"window_only": model.config.window_only}, weights, None)
+    read = {"orthogonal": share} if (share := getattr(model.config, "orthogonal_share", 0)) else {}
+    return identity({"window_only": model.config.window_only} | read, weights, None)
 
 
 def record_evaluation(model: Any, result: Evaluation, own_text: bool) -> None:

@@ -12,7 +12,7 @@ from ..convert.recipe import RECIPES, Recipe
 from ..evaluate import Evaluation
 from .markdown import code, table, text
 
-_DEFAULTS = {"init": "taylor", "selection": "kl", "window": None, "seed": 0}
+_DEFAULTS = {"init": "taylor", "selection": "kl", "window": None, "seed": 0, "readout": "plain"}
 
 
 def teacher_id(report: dict[str, Any]) -> str | None:
@@ -72,7 +72,7 @@ def _keep(report: dict[str, Any], layers: int) -> float | list[int]:
 
 def _command(report: dict[str, Any], layers: int) -> str:
     """What converts the teacher again: the command or, for a recipe of the user's own, the call."""
-    chosen = {name: report[name] for name in ("init", "window", "seed")}
+    chosen: dict[str, Any] = {name: report[name] for name in ("init", "window", "seed", "readout") if name in report}
     chosen |= {} if report["selection"]["policy"] == "list" else {"selection": report["selection"]["policy"]}
     options = {"keep": _keep(report, layers)} | {k: v for k, v in chosen.items() if v != _DEFAULTS[k]}
     options |= {"calibration": "YOUR_TEXT"} if report.get("calibration", {}).get("source") == "given" else {}
@@ -111,6 +111,7 @@ def limits(config: Any, report: dict[str, Any], caveats: Sequence[str]) -> str:
         "It inherits its teacher's faults. Whether safety training survives conversion has not been measured.",
         f"The teacher's licence applies{f': {licence}' if licence else ', and was not found on its card'}.",
         *["Its window has no equivalent in serving engines, so it runs only in Transformers."] * bool(config.window),
+        *["Its orthogonalised read is slow, and runs only in Transformers."] * (config.readout == "orthogonal"),
         *caveats,
     ]
     return "## Limits\n\n" + "\n".join(f"- {text(item)}" for item in items)

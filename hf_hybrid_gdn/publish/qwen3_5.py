@@ -44,7 +44,7 @@ def check_expressible(config: Any, dtype: torch.dtype) -> None:
     slides = SLIDING in config.layer_types and config.sliding_window < config.max_position_embeddings
     obstacles = {
         "its GDN layers have a window. Convert the teacher again without `window`": config.window is not None,
-        "it reads its state in a way that qwen3_5_text does not": config.readout != "plain",
+        "its read is orthogonal. Distil it with `fade_readout` first": config.orthogonal_share > 0,
         "some of its kept layers use sliding-window attention, which qwen3_5_text lacks": slides,
         "its MLPs have biases, which qwen3_5_text lacks": config.mlp_bias,
         f"its MLPs use {config.hidden_act}, and qwen3_5_text would use that in place of SiLU in the GDN layers too": (
