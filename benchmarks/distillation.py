@@ -1,6 +1,7 @@
 """Distils students from several starts with the same layers and trainer, and plots held-out KL against tokens.
 
-    python benchmarks/distillation.py DATA teacher ours copy zero_gate paper --out results.jsonl --plot tokens.png
+    python benchmarks/distillation.py DATA teacher ours --out results.jsonl
+    python benchmarks/distillation.py DATA ours quick paper copy zero_gate --out tokens.jsonl --plot tokens.png
 
 DATA is as for quality.py, with corpus/ to train on, and tasks/piqa.jsonl and tasks/arc_easy.jsonl with rows of
 {query, choices, gold}. The KL is measured on WikiText-2's validation set, which is not trained on.
@@ -20,7 +21,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM
 from hf_hybrid_gdn.data.sources import read_tokens, windows
 
-STARTS = {"ours": {}, "paper": {"recipe": "paper"}, "copy": {"init": "copy"}, "zero_gate": {"init": "zero_gate"}}
+STARTS = {
+    "ours": {},
+    "quick": {"recipe": "quick"},
+    "paper": {"recipe": "paper"},
+    "copy": {"init": "copy", "recipe": "paper"},
+    "zero_gate": {"init": "zero_gate", "recipe": "paper"},
+}
 
 
 class AtDoublings(TrainerCallback):
@@ -41,6 +48,7 @@ def distil(student, teacher, held_out, arguments):
             folder,
             tokens=arguments.tokens,
             teacher_share=arguments.teacher_share,
+            teacher_tokens=arguments.teacher_tokens,
             per_device_train_batch_size=arguments.batch_size,
             bf16=torch.cuda.is_available(),
             eval_on_start=True,
@@ -75,15 +83,17 @@ def plot(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("runs", nargs="+", choices=["teacher", *STARTS])
+    parser.add_argument("runs", nargs="*", help=", ".join(["teacher", *STARTS]))
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", default="20M")
     parser.add_argument("--teacher-share", type=float, default=0.25)
+    parser.add_argument("--teacher-tokens", default="4M")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--held-out-rows", type=int, default=16)
     parser.add_argument("--keep", type=int, nargs="+", help="by default those that the first run selects")
     parser.add_argument("--measures", nargs="*", choices=MEASURES + TASKS, default=MEASURES + TASKS)
     parser.add_argument("--workspace", type=Path, help="keeps conversions for later runs")
+    parser.add_argument("--save", type=Path, help="keeps each student, with its card")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--plot", type=Path, help="draws every run in --out")
     arguments = parser.parse_args()
@@ -99,9 +109,17 @@ def main():
         if name != "teacher":
             keep = student.config.kept_layers
             row |= {"kept": keep, "conversion_tokens": conversion_tokens(student.conversion_report)}
+            row |= {
+                option: getattr(arguments, option)
+                for option in ("tokens", "teacher_share", "teacher_tokens", "batch_size")
+            }
+            row |= {"conversion_seconds": round(student.conversion_report["seconds"]["total"], 1)}
+            row |= {"converted": protocol.score(student, arguments.measures)}
             row |= distil(student, teacher, held_out[: arguments.held_out_rows], arguments)
         with arguments.out.open("a", encoding="utf-8") as file:
             print(json.dumps(row | protocol.score(student, arguments.measures)), file=file)
+        if arguments.save and name != "teacher":
+            student.save_pretrained(arguments.save / name)
     if arguments.plot:
         plot(map(json.loads, arguments.out.read_text(encoding="utf-8").splitlines()), arguments.plot)
 

@@ -13,6 +13,7 @@ from hf_hybrid_gdn.data.sampling import sample_text
 from hf_hybrid_gdn.model import dispatch
 from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
 from tests import tiny
+from tests.distill import runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 RECIPE = Recipe(steps=12, batch_size=2, sequence_length=128, polish_steps=8, polish_length=256)
@@ -123,6 +124,29 @@ def test_a_static_cache_decodes_from_a_graph(window, chunk, replays):
     for count in (10, 20):
         assert generation_error(model, exact, cache_implementation="static", prefill_chunk_size=chunk) < 0.04
         assert len(replays) == count
+
+
+def test_a_loaded_student_is_distilled_and_then_decodes_from_a_graph(tmp_path, replays):
+    runs.student(teacher=tiny.teacher(head_dim=64)).save_pretrained(tmp_path / "student")
+    model = HybridGDNForCausalLM.from_pretrained(
+        tmp_path / "student", dtype=torch.bfloat16, recurrence_backend="chunked"
+    )
+    options = {"use_cpu": False, "bf16": True, "max_steps": 8, "evaluation": runs.ROWS}
+    trainer = runs.trainer(model, tmp_path, teacher=tiny.teacher(head_dim=64), **options)
+    before = trainer.evaluate()["eval_kl"]
+    trainer.train()
+    assert trainer.evaluate()["eval_kl"] < before
+    half_hybrid(None).save_pretrained(tmp_path / "other")
+    loaded = HybridGDNForCausalLM.from_pretrained(tmp_path / "other", device_map="cuda")
+    assert generation_error(loaded, half_hybrid(None).float(), cache_implementation="static") < 0.04 and replays
+
+
+def test_the_orthogonal_read_is_fused_and_decodes_from_a_graph(window, replays):
+    model, exact = half_hybrid(window, torch.float16), half_hybrid(window, torch.float32)
+    model.config.readout = exact.config.readout = "orthogonal"
+    assert generation_error(model, exact, cache_implementation="static") < 0.04 and replays
+    student = convert(window=window, readout="orthogonal")
+    assert all(layer["error_after"] < layer["error_before"] for layer in student.conversion_report["layers"])
 
 
 def test_adapters_reach_the_graph(replays):

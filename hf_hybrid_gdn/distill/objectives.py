@@ -43,16 +43,18 @@ def _computing(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[No
 
 def prediction_loss(student: Any, teacher: Any, batch: Batch, divergence: Divergence) -> Tensor:
     """[2]: the loss on the logits, and the KL in it."""
-    scored, head = scored_positions(batch), student.lm_head
+    # Finding the positions, and each model's first steps, wait for the GPU. The teacher comes last because the GPU
+    # lags most behind it, and can catch up while the backward pass is being launched.
+    scored, head = scored_positions(batch).flatten().nonzero()[:, 0], student.lm_head
+    hidden = _hidden_states(student, batch).flatten(0, 1).index_select(0, scored)
     with torch.no_grad():
-        target = _hidden_states(teacher, batch)[scored]
-    logits, labels = head.forward, batch["labels"].roll(-1, 1)[scored]
+        target = _hidden_states(teacher, batch).flatten(0, 1)[scored]
+    logits, labels = head.forward, batch["labels"].roll(-1, 1).flatten()[scored]
 
     def losses(hidden: Tensor) -> Tensor:
         trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
         return torch.stack(chunked_loss(divergence, logits, trained, hidden, teacher.lm_head, target, labels))
 
-    hidden = _hidden_states(student, batch)[scored]
     # FSDP gathers the head's weights for one call, and reduces their gradient through that call's output.
     with _computing(head, losses):
         return head(hidden)

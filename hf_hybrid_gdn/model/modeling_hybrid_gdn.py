@@ -97,6 +97,12 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         """The implementation of the recurrence that ran the latest call: "fla", "chunked" or "reference"."""
         return next((module.last_backend for module in self.modules() if isinstance(module, RecurrentMixer)), None)
 
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        # Kernels from the Hub would displace this model's own, and cannot be fetched offline.
+        kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
+        return super().from_pretrained(*args, **kwargs)
+
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         self.config.auto_map = {
             "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",

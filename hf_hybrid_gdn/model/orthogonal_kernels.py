@@ -33,8 +33,9 @@ def _step(x: tl.tensor) -> tl.tensor:
 def _step_back(x: tl.tensor, gradient: tl.tensor) -> tl.tensor:
     """The gradient in `x`, from that in `_step(x)`."""
     gradient = gradient.to(tl.float16)
-    both = tl.dot(tl.trans(gradient), x, tl.dot(tl.trans(x), gradient))
-    return tl.dot(x, (-0.5 * both).to(tl.float16), tl.dot(gradient, _factor(x)))
+    # Written without x^T, whose five copies would overflow the registers.
+    half = (-0.5 * tl.dot(tl.trans(gradient), x)).to(tl.float16)
+    return tl.dot(x, tl.trans(half), tl.dot(x, half, tl.dot(gradient, _factor(x))))
 
 
 @triton.jit
@@ -51,7 +52,7 @@ def _forward(
         own = token * SIZE + i
         q, k, w = tl.load(Q + own, used, 0.0), tl.load(K + own, used, 0.0), tl.load(W + own, used, 0.0)
         state = tl.exp(tl.load(G + token)) * state + w[:, None] * k[None, :]
-        x = (state * tl.rsqrt(tl.maximum(tl.sum(tl.sum(state * state, 1)), 1e-12))).to(tl.float16)
+        x = (state * tl.rsqrt(tl.maximum(tl.sum(state * state), 1e-12))).to(tl.float16)
         x = _step(_step(_step(_step(x))))
         tl.store(Output + own, tl.sum(tl.dot(x, _factor(x)) * q[None, :], 1), used)
 
@@ -68,7 +69,7 @@ def _backward(
     used, first = i < SIZE, chunk * length
     cells, inside = chunk * SIZE * SIZE + (i[:, None] * SIZE + i[None, :]), used[:, None] & used[None, :]
     carried = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for back in range(length):
+    for back in tl.range(length, disable_licm=True):  # hoisted addresses would overflow them too
         t = length - 1 - back
         token = first + t
         own = token * SIZE + i
@@ -77,9 +78,9 @@ def _backward(
         writes = tl.load(W + first * SIZE + (j[:, None] * SIZE + i[None, :]), (j <= t)[:, None] & used[None, :], 0.0)
         state = tl.dot(keys * tl.load(Between + token * length + j, j <= t, 0.0)[None, :], writes)
         state += tl.load(From_start + token) * tl.load(State + cells, inside, 0.0)
-        tl.store(DG + token + 1, tl.sum(tl.sum(carried * state, 1)), back > 0)
+        tl.store(DG + token + 1, tl.sum(carried * state), back > 0)
 
-        squares = tl.sum(tl.sum(state * state, 1))
+        squares = tl.sum(state * state)
         shrink = tl.rsqrt(tl.maximum(squares, 1e-12))
         x0 = (state * shrink).to(tl.float16)
         x1 = _step(x0)
@@ -91,13 +92,13 @@ def _backward(
 
         gradient = _step_back(x3, _step_back(x4, q[:, None] * pull[None, :]))
         gradient = _step_back(x0, _step_back(x1, _step_back(x2, gradient)))
-        along = tl.where(squares > 1e-12, tl.sum(tl.sum(gradient * x0, 1)), 0.0)
+        along = tl.where(squares > 1e-12, tl.sum(gradient * x0), 0.0)
         carried += (gradient - along * x0) * (shrink * tl.load(Scale + token))
         tl.store(DK + own, tl.sum(carried * tl.load(W + own, used, 0.0)[None, :], 1), used)
         tl.store(DW + own, tl.sum(carried * tl.load(K + own, used, 0.0)[:, None], 0), used)
         carried *= tl.exp(tl.load(G + token))
     tl.store(DState + cells, carried, inside)
-    tl.store(DG + first, tl.sum(tl.sum(carried * tl.load(State + cells, inside, 0.0), 1)))
+    tl.store(DG + first, tl.sum(carried * tl.load(State + cells, inside, 0.0)))
 
 
 def _block(size: int) -> int:

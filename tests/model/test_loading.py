@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, pipeline
 
 from hf_hybrid_gdn import HybridGDNConfig, HybridGDNForCausalLM, HybridGDNModel
+from hf_hybrid_gdn.model.fused import is_watched
 from tests import tiny
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
@@ -54,6 +55,13 @@ def test_reload_is_bit_equal(tmp_path, window, loader, tied):
     base = AutoModel.from_pretrained(tmp_path)
     assert type(base) is HybridGDNModel
     tiny.close(tensors(base), tensors(model.model), 0)
+
+
+def test_a_loaded_model_keeps_its_own_kernels(tmp_path):
+    tiny.hybrid().save_pretrained(tmp_path)
+    for loader in (AutoModel, AutoModelForCausalLM):
+        loaded = loader.from_pretrained(tmp_path)
+        assert not loaded.use_kernels and not any(map(is_watched, loaded.modules()))
 
 
 def test_remote_code_survives_two_saves_without_the_package(tmp_path):
