@@ -13,6 +13,7 @@ from ..model.orthogonal import orthogonal_read
 from ..model.recurrence import chunked_gated_delta_rule
 
 
+@torch.compiler.disable  # PyTorch 2.11 fails to compile these long scans for CUDA
 def stabilised_gates(i: Tensor, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """log a, b and m of mLSTM, where m_t = max(logsigmoid(f_t) + m_{t-1}, i_t) and m_0 = 0."""
     total = F.logsigmoid(f).mT.cumsum(2)
