@@ -9,12 +9,17 @@ state [B, H, D, D]. They scale `q` and `k` to unit length, compute in at least f
 `orthogonal` is the share, from 0 to 1, of the read that goes through Newton-Schulz. It never changes the state.
 """
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .chunks import CHUNK, decays, from_chunks, to_chunks
 from .orthogonal import faded, newton_schulz, orthogonal_read
+
+# A CPU takes a long sequence in parts with about this many numbers in q, whose temporaries stay in its caches.
+_CPU_PART = 300_000
 
 
 def widened(x: Tensor) -> Tensor:
@@ -66,7 +71,13 @@ def chunked_gated_delta_rule(
     `form` is that of `orthogonal_read`.
     """
     (batch, length, heads, width), like = k.shape, v
-    size = min(CHUNK, length)
+    size, part = min(CHUNK, length), CHUNK * max(_CPU_PART // (CHUNK * batch * heads * width), 2)
+    if q.device.type == "cpu" and length > part:
+        outputs = []
+        for q_, k_, v_, g_, beta_ in zip(*(x.split(part, 1) for x in (q, k, v, g, beta)), strict=True):
+            output, state = chunked_gated_delta_rule(q_, k_, v_, g_, beta_, state, orthogonal, form)
+            outputs.append(output)
+        return torch.cat(outputs, 1), cast(Tensor, state)
     with torch.autocast(q.device.type, enabled=False):
         q, k, v, g, beta = (to_chunks(x, size) for x in (q, k, v, g[..., None], beta[..., None]))
         q, k = _unit(q, width**-0.5), _unit(k)

@@ -114,3 +114,14 @@ def test_the_choice_can_be_seen_and_overridden(model):
     model.config.recurrence_backend = "reference"
     tiny.close(model(ids).logits, chunked)
     assert model.last_backend == "reference"
+
+
+@pytest.mark.parametrize("orthogonal", [0.0, 1.0])
+def test_a_long_sequence_in_parts_equals_the_token_loop(monkeypatch, orthogonal):
+    monkeypatch.setattr("hf_hybrid_gdn.model.recurrence._CPU_PART", 1)
+    inputs = [x.double() for x in tiny.recurrence_inputs(257)]
+    parts, loop = (
+        tiny.with_gradients(lambda *x, form=form: form(*x, orthogonal), inputs)
+        for form in (chunked_gated_delta_rule, reference_gated_delta_rule)
+    )
+    tiny.close(parts, loop, 1e-9)
