@@ -122,6 +122,7 @@ def test_a_killed_distillation_goes_on_to_the_same_student(teacher_folder, tmp_p
     [
         (["distill", "TEACHER", "OUT"], "not a student"),
         (["distill", "absent/student", "OUT", "--tokens", "many"], "20M"),
+        (["distill", "absent/student", "OUT", "--teacher-tokens", "many"], "20M"),
         (["distill", "absent/student", "OUT", "--stage", "logits"], "kl, align"),
         (["distill", "absent/student", "OUT", "--data", "absent.jsonl"], "no file"),
         (["distill", "absent/student", "OUT", "--report-to", "pigeon"], "not installed"),

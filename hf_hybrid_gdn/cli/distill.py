@@ -66,6 +66,9 @@ def distill(
     private: Private = False,
     overwrite: Overwrite = False,
     fade_readout: Annotated[bool, typer.Option(help="Fade an orthogonal read out, ending as plain GDN.")] = False,
+    teacher_tokens: Annotated[
+        str | None, typer.Option(help="The most that the teacher writes.", show_default="4M")
+    ] = None,
 ) -> None:
     """Train STUDENT towards its teacher, and save it in OUT. Run it again to go on after a stop."""
     from transformers.integrations import get_available_reporting_integrations
@@ -99,7 +102,9 @@ def distill(
             "use_cpu": on_cpu,
             "bf16": not on_cpu and torch.cuda.is_bf16_supported(False),
         }
-        options |= {"fade_readout": True} if fade_readout else {}  # so that older unfinished runs are still found
+        # Only if given, since the options name the folder of an unfinished run.
+        optional = {"fade_readout": fade_readout, "teacher_tokens": teacher_tokens}
+        options |= {name: value for name, value in optional.items() if value}
         repo = push and check_destination(push, None, overwrite)
         with resumable(out) as folder:
             args = HybridDistillationArguments(

@@ -104,6 +104,7 @@ class HybridDistillationTrainer(Trainer):
             some = [rows[i] for i in range(0, len(rows), -(-len(rows) // 256))]
             length = sum(len(row["input_ids"]) for row in some) // len(some)
         per_step = length * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        self._step_tokens = per_step
         if args.tokens is not None:
             args.max_steps = math.ceil(int(args.tokens) / per_step)
         if rows is not None:
@@ -126,7 +127,7 @@ class HybridDistillationTrainer(Trainer):
     def _set_up(self) -> None:
         """Freeze what this stage does not train, and only then place the teacher, which shares what is frozen."""
         self._weights = TrainedWeights(self.student, self.args)
-        self._rates = learning_rates(self.student, self.args)
+        self._rates = learning_rates(self.student, self.args, self._step_tokens)
         share = not self.is_fsdp_enabled and not self.student.get_input_embeddings().weight.requires_grad
         dtype = torch.bfloat16 if self.args.bf16 and not share else self._dtype
         self.teacher = None

@@ -16,6 +16,8 @@ from .arguments import HybridDistillationArguments
 _MIXER_SHARE = {"kl": 0.1, "align": 0.25}
 # Relative to a tensor's RMS.
 _OTHER_RATE, _LORA_A_RATE, _SMALLEST_SCALE = 2e-4, 5e-3, 1e-3
+# Those suit steps of up to the first size, in tokens. By the second, the kl stage's have grown by these factors.
+_STEP_SIZES, _MIXER_GROWTH, _OTHER_GROWTH = (4096, 24576), 2.0, 2.5
 _WRAPPERS = re.compile(r"\.(base_layer|(lora_[AB]|modules_to_save)\.[^.]+)(?=\.)")
 
 
@@ -61,15 +63,17 @@ def _mixer_rates(layer: Any, share: float) -> dict[str, float]:
     return {name: share * rate for name, rate in rates_for_scales(weights, _scale(gain), outputs, Recipe()).items()}
 
 
-def learning_rates(student: Any, args: HybridDistillationArguments) -> dict[str, float]:
+def learning_rates(student: Any, args: HybridDistillationArguments, step_tokens: int = 0) -> dict[str, float]:
     """The peak rate of each trained parameter. Defaults are rounded to powers of two, to keep the groups few."""
+    small, large = _STEP_SIZES
+    growth = math.log(min(max(step_tokens, small), large) / small, large / small) if args.stage == "kl" else 0.0
     relative = {
         f"model.layers.{i}.linear_attn.{name}": rate
         for i, layer in enumerate(student.model.layers)
         if hasattr(layer, "linear_attn")
-        for name, rate in _mixer_rates(layer, _MIXER_SHARE[args.stage]).items()
+        for name, rate in _mixer_rates(layer, _MIXER_SHARE[args.stage] * _MIXER_GROWTH**growth).items()
     }
-    other = _OTHER_RATE * narrowing(student.config.hidden_size)
+    other = _OTHER_RATE * _OTHER_GROWTH**growth * narrowing(student.config.hidden_size)
 
     def default(name: str, parameter: Tensor) -> float:
         if ".lora_A." in name:

@@ -137,6 +137,25 @@ def test_rates_are_separate_and_the_decay_gets_no_weight_decay(tmp_path, window)
     assert found["model.layers.0.linear_attn.q_proj.weight"][1] == 0.1
 
 
+def test_larger_steps_get_larger_rates_up_to_a_limit(tmp_path):
+    def default(rows, **options):
+        data = [{"input_ids": [1] * 512}]
+        found = rates(runs.trainer(runs.student(), tmp_path, data, per_device_train_batch_size=rows, **options))
+        return {name: rate for name, (rate, _) in found.items()}
+
+    small, large = default(8), default(48)
+    assert default(1) == small and default(500) == default(6, gradient_accumulation_steps=8) == large
+    assert all(large[name] / rate in ((2,) if "linear_attn" in name else (2, 4)) for name, rate in small.items())
+    assert default(48, stage="align") == default(1, stage="align")
+
+
+def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch):
+    trainer = runs.trainer(runs.student(), tmp_path)
+    monkeypatch.setattr(trainer, "compute_loss", lambda *_, **__: torch.empty(2**58))
+    with pytest.raises(torch.OutOfMemoryError, match="per_device_train_batch_size"):
+        trainer.train()
+
+
 def test_default_rates_follow_a_rescaled_model(tmp_path, window):
     model = runs.student(window)
     rescaled = copy.deepcopy(model)
