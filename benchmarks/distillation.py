@@ -28,6 +28,7 @@ STARTS = {
     "copy": {"init": "copy", "recipe": "paper"},
     "zero_gate": {"init": "zero_gate", "recipe": "paper"},
 }
+LABELS = {"ours": "ours, standard", "quick": "ours, quick"}
 
 
 class AtDoublings(TrainerCallback):
@@ -72,7 +73,9 @@ def plot(rows, path):
     for row in (row for row in rows if "curve" in row):
         spent = row["conversion_tokens"]
         points = [(spent + tokens, kl) for tokens, kl in row["curve"] if spent + tokens]
-        (line,) = panel.plot(*zip(*points, strict=True), ".-", label=f"{row['run']}: {spent:,} tokens to convert")
+        (line,) = panel.plot(
+            *zip(*points, strict=True), ".-", label=f"{LABELS.get(row['run'], row['run'])}: {spent:,} tokens to convert"
+        )
         if spent:
             panel.plot(*points[0], "s", color=line.get_color())
     panel.set(xscale="log", yscale="log", xlabel="tokens, with conversion's (squares)", ylabel="held-out KL")
