@@ -50,10 +50,14 @@ class Stages:
         self.progress, self.workspace = progress and ranks.rank == 0, Workspace()
         self.layers: dict[int, ConvertedLayer] = {}
         self.readout, self.rounded = readout, False
-        self.settings = {"init": init, "recipe": dataclasses.asdict(recipe), "window": window, "seed": seed}
-        self.settings |= {} if readout == "plain" else {"readout": readout}  # so that older workspaces stay valid
-        self.report: dict[str, Any] = self.settings | {
+        self.settings = {
+            "init": init,
+            "recipe": dataclasses.asdict(recipe),
+            "window": window,
+            "seed": seed,
             "readout": readout,
+        }
+        self.report: dict[str, Any] = self.settings | {
             "backend": _BACKEND,
             "ranks": ranks.size,
             "seconds": {},

@@ -115,18 +115,7 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: 
     shape = kv_heads, heads // kv_heads, size, _KEYS_AT_ONCE
     with torch.cuda.device_of(q):
         _attend_to_span[(batch * kv_heads, splits)](
-            q,
-            keys,
-            values,
-            mask,
-            sums,
-            masses,
-            *strides,
-            length,
-            span,
-            scale,
-            *shape,
-            num_stages=3 if size <= 128 else 1,
+            q, keys, values, mask, sums, masses, *strides, length, span, scale, *shape, num_stages=3
         )
         _merge_spans[(batch * heads,)](sums, masses, output, splits, size, _MOST_SPLITS, num_warps=2)
     return output

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .configuration_hybrid_gdn import HybridGDNConfig
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 128
 
 
 @functools.cache
