@@ -8,7 +8,6 @@ DATA is as for quality.py, with corpus/ to train on, and tasks/piqa.jsonl and ta
 """
 
 import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 from protocol import MEASURES, TASKS, Protocol
+from rows import append_row, read_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM
@@ -119,12 +119,11 @@ def main():
             row |= {"conversion_seconds": round(student.conversion_report["seconds"]["total"], 1)}
             row |= {"converted": protocol.score(student, arguments.measures)}
             row |= distil(student, teacher, held_out[: arguments.held_out_rows], arguments)
-        with arguments.out.open("a", encoding="utf-8") as file:
-            print(json.dumps(row | protocol.score(student, arguments.measures)), file=file)
+        append_row(arguments.out, row | protocol.score(student, arguments.measures))
         if arguments.save and name != "teacher":
             student.save_pretrained(arguments.save / name)
     if arguments.plot:
-        plot(map(json.loads, arguments.out.read_text(encoding="utf-8").splitlines()), arguments.plot)
+        plot(read_rows(arguments.out), arguments.plot)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,11 @@ import time
 
 import torch
 import torch.nn.functional as F
-from shapes import build
+from shapes import DEVICE, build
 from transformers import TrainerCallback
 
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer
+from hf_hybrid_gdn.capacity import device_name
 
 
 class DenseTrainer(HybridDistillationTrainer):
@@ -56,7 +57,7 @@ def measure(arguments):
         kind(student, args, train_dataset=ids, teacher=teacher, callbacks=[clock]).train()
     peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     seconds = float(torch.tensor(clock.ends, dtype=torch.float64).diff().median())
-    device = torch.cuda.get_device_name() if cuda else "cpu"
+    device = device_name(DEVICE)
     print(
         json.dumps(vars(arguments) | {"device": device, "peak_gb": round(peak / 1e9, 2), "seconds": round(seconds, 3)})
     )

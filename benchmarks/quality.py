@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 from protocol import MEASURES, Protocol
+from rows import append_row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
@@ -102,8 +103,7 @@ def main():
                 "device": report["device"],
                 **(cost if label == name else {}),
             }
-            with arguments.out.open("a", encoding="utf-8") as file:
-                print(json.dumps(row), file=file)
+            append_row(arguments.out, row)
             print(json.dumps(row), flush=True)
         if torch.cuda.is_available():
             torch.cuda.empty_cache()

@@ -8,9 +8,10 @@ import copy
 import json
 
 import torch
-from shapes import DEVICE, device_name
+from shapes import DEVICE
 from speed import median_seconds
 
+from hf_hybrid_gdn.capacity import device_name
 from hf_hybrid_gdn.recall.model import RecallModel
 from hf_hybrid_gdn.recall.task import noisy_recall
 from hf_hybrid_gdn.recall.training import next_token_loss
@@ -53,5 +54,5 @@ if __name__ == "__main__":
     tokens, _ = noisy_recall(arguments.batch_size, 80, arguments.length, torch.Generator(DEVICE).manual_seed(0))
     for memory in ("mlstm", "gdn"):
         for form in (None, "reference", "pytorch", "triton"):
-            row = vars(arguments) | {"memory": memory, "form": form or "plain read", "device": device_name()}
+            row = vars(arguments) | {"memory": memory, "form": form or "plain read", "device": device_name(DEVICE)}
             print(json.dumps(row | measure(memory, form, tokens)), flush=True)

@@ -10,12 +10,12 @@ DATA is as for distillation.py. The runs share their source of text, seed and ke
 
 import argparse
 import dataclasses
-import json
 import tempfile
 from pathlib import Path
 
 import torch
 from protocol import MEASURES, Protocol
+from rows import append_row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM, Recipe
@@ -59,8 +59,7 @@ def main():
     def record(name, student, facts):
         row = {"run": name, "device": student.conversion_report["device"], "trials": arguments.trials} | facts
         row |= protocol.score(student, arguments.measures)
-        with arguments.out.open("a", encoding="utf-8") as file:
-            print(json.dumps(row), file=file)
+        append_row(arguments.out, row)
 
     def convert(name, recipe, readout):
         options = {"keep": arguments.keep, "calibration": data / "corpus", "progress": False}

@@ -8,7 +8,6 @@
 """
 
 import argparse
-import json
 import tempfile
 import threading
 import time
@@ -17,9 +16,11 @@ from pathlib import Path
 import psutil
 import torch
 import torch.nn.functional as F
-from shapes import DEVICE, SHAPES, build, config_of, device_name
+from rows import append_row
+from shapes import DEVICE, SHAPES, build, config_of
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
+from hf_hybrid_gdn.capacity import device_name
 from hf_hybrid_gdn.convert.capture import capture_layers
 from hf_hybrid_gdn.convert.teacher import Teacher
 
@@ -120,9 +121,8 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     row = {name: value for name, value in vars(arguments).items() if name != "out" and value is not None}
-    row |= {"device": device_name()} | (plain if arguments.recipe == "plain" else ours)(arguments)
-    with arguments.out.open("a", encoding="utf-8") as file:
-        print(json.dumps(row), file=file)
+    row |= {"device": device_name(DEVICE)} | (plain if arguments.recipe == "plain" else ours)(arguments)
+    append_row(arguments.out, row)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,3 @@ def build(shape, model="teacher", layers=None):
     with DEVICE:
         dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
         return AutoModelForCausalLM.from_config(config_of(shape, model, layers), dtype=dtype).eval()
-
-
-def device_name():
-    return torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu"

@@ -11,7 +11,6 @@ import argparse
 import functools
 import gc
 import itertools
-import json
 import statistics
 import time
 from pathlib import Path
@@ -19,9 +18,11 @@ from unittest import mock
 
 import torch
 from matplotlib.figure import Figure
-from shapes import DEVICE, MODELS, SHAPES, build, device_name
+from rows import append_row, read_rows
+from shapes import DEVICE, MODELS, SHAPES, build
 from transformers import StoppingCriteria
 
+from hf_hybrid_gdn.capacity import device_name
 from hf_hybrid_gdn.evaluate.measures import cache_bytes
 
 MODES = {"plain": {}, "static": {"cache_implementation": "static"}}
@@ -214,12 +215,16 @@ def main():
 
     for shape, name in itertools.product(arguments.shapes, arguments.models):
         release()
-        common = {"shape": shape, "model": name, "device": device_name(), "copy_tb_s": round(bandwidth() / 1e12, 2)}
+        common = {
+            "shape": shape,
+            "model": name,
+            "device": device_name(DEVICE),
+            "copy_tb_s": round(bandwidth() / 1e12, 2),
+        }
         for row in measure(shape, name, arguments):
-            with arguments.out.open("a", encoding="utf-8") as file:
-                print(json.dumps(common | row), file=file)
+            append_row(arguments.out, common | row)
     if arguments.plot:
-        plot(map(json.loads, arguments.out.read_text(encoding="utf-8").splitlines()), arguments.plot)
+        plot(read_rows(arguments.out), arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How much memory a device has, and what to tell the user when it runs out."""
+"""What a device is, how much memory it has, and what to tell the user when it runs out."""
 
 import contextlib
 import math
@@ -7,6 +7,10 @@ from collections.abc import Iterator
 import torch
 
 _HOST_FULL = "DefaultCPUAllocator: can't allocate memory"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def device_memory(device: torch.device) -> float:

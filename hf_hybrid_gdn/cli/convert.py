@@ -67,8 +67,9 @@ def convert(
     with plain_errors():
         check_free(out, folder=True)
         source, scored = (text_source(each, column, encoding, delimiter) for each in (calibration, text))
-        budget = resolve_recipe(recipe, resolve_device(device))
-        if resolve_device(device).type == "cpu":
+        place = resolve_device(device)
+        budget = resolve_recipe(recipe, place)
+        if place.type == "cpu":
             keep_freed_memory()
         repo = push and check_destination(push, token, overwrite)
         with resumable(out) as workspace:

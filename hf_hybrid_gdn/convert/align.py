@@ -13,7 +13,7 @@ from .condition import condition
 from .rates import by_parameter, paper_rates, relative_rates
 from .recipe import Recipe
 from .start import STATISTICS_TOKENS, Mixer
-from .stepping import Stepper, autocast, batch_order, sharing_cores, warm_up_then_decay
+from .stepping import Stepper, autocast, batch_order, check_steps, sharing_cores, warm_up_then_decay
 from .taylor import rms
 
 _CHECKS = 4
@@ -100,7 +100,7 @@ def align(
     alignments: Sequence[Alignment], steps: int, progress: Callable[[int], object], workers: int = 1
 ) -> list[dict[str, Any]]:
     """Run the alignments side by side, on `workers` threads, and return each one's errors."""
-    checks = {math.ceil(steps * (i + 1) / _CHECKS) for i in range(_CHECKS)}
+    checks = check_steps(steps, _CHECKS)
     with sharing_cores(workers) as each:
         for step in range(1, steps + 1):
             list(each(Alignment.step, alignments))

@@ -57,11 +57,8 @@ def capture_layers(
 
     With `at_once`, only that many of the latest captures are valid: the memory of earlier ones is used again.
     """
-    spilled, rows, rope = (
-        is_large(teacher, ids),
-        rows_per_pass(teacher.device, ids.shape[1]),
-        teacher.rope(ids.shape[1]),
-    )
+    rows, rope = rows_per_pass(teacher.device, ids.shape[1]), teacher.rope(ids.shape[1])
+    spilled = is_large(teacher, ids)
     home = "cpu" if spilled else teacher.device
     hidden = torch.empty(*ids.shape, teacher.config.hidden_size, dtype=teacher.dtype, device=home)
     for stored, part in zip(hidden.split(rows), ids.split(rows), strict=True):

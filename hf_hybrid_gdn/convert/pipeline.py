@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
+from ..capacity import device_name
 from ..data.overlap import fingerprint
 from ..data.sources import check_source
 from ..model import HybridGDNForCausalLM
@@ -157,7 +158,7 @@ def convert(
     student.teacher_tokenizer = tokenizer
     student.conversion_report = run.report | {
         "teacher": origin,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "device": device_name(device),
         "selection": {"policy": policy, "kept": kept, "scores": scores},
         "layers": [{"index": i, "kept": i in kept, **layer.report} for i, layer in run.layers.items()],
     }

@@ -1,6 +1,7 @@
 """Runs many small optimiser steps quickly and repeatably."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -66,6 +67,11 @@ def batch_order(first: int, end: int, steps: int, batch_size: int, generator: to
     passes = -(-steps * batch_size // (end - first))
     order = torch.cat([torch.randperm(end - first, generator=generator) for _ in range(passes)])
     return first + order[: steps * batch_size].view(steps, batch_size)
+
+
+def check_steps(steps: int, count: int) -> set[int]:
+    """Up to `count` evenly spaced steps, counted from 1, that end with the last."""
+    return {math.ceil(steps * (i + 1) / count) for i in range(count)}
 
 
 def warm_up_then_decay(steps: int) -> Tensor:

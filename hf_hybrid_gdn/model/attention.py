@@ -33,6 +33,11 @@ class _KeptAttention(nn.Module):
         if hasattr(self, "q_norm"):
             self.q_norm, self.k_norm = (RMSNorm(config.head_dim, config.rms_norm_eps) for _ in "qk")
 
+    def _can_step(self: Any, x: Tensor, mask: Tensor | None) -> bool:
+        if self.training or self.config._attn_implementation != "sdpa" or not may_fuse_step(self.config, x):
+            return False
+        return mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
+
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
         self: Any,
@@ -43,9 +48,7 @@ class _KeptAttention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         x, mask = hidden_states, attention_mask
-        stepping = cache is not None and not self.training and self.config._attn_implementation == "sdpa"
-        usual_mask = mask is None or (stepping and mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
-        if cache is None or not (stepping and usual_mask and may_fuse_step(self.config, x)):
+        if cache is None or not self._can_step(x, mask):
             return super().forward(x, position_embeddings, mask, cache=cache, **kwargs)
 
         from .attention_kernels import attend, rotate

@@ -80,7 +80,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, len
     """The name of the implementation for one call. A request that cannot be met is an error."""
     check_choice("recurrence_backend", requested, BACKENDS)
     if requested == "fla":
-        if device.type != "cuda" or _fla_ops() is None:
+        if device.type != "cuda" or not has_fla():
             raise RuntimeError(
                 "recurrence_backend='fla' needs the model on a CUDA device, flash-linear-attention and Triton. "
                 "Set config.recurrence_backend = 'auto' to run without them."
@@ -94,7 +94,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, len
     # fla rounds fp32 products to TF32, and a compiler fuses a single step better than it calls a kernel.
     if device.type != "cuda" or dtype.itemsize != 2 or (length == 1 and torch.compiler.is_compiling()):
         return in_pytorch
-    if _fla_ops() is None:
+    if not has_fla():
         return in_pytorch
     if needs_grad and _fla_refuses_backward():
         logger.warning_once(f"{_BACKWARD_REFUSED}, so gradients use the PyTorch form. triton>=3.7.1 is faster.")

@@ -77,7 +77,7 @@ def prepare_masks(
 
 def flash_boundaries(config: HybridGDNConfig, layout: TokenLayout) -> dict[str, Any]:
     """The document boundaries as flash attention takes them. Left to itself, it finds them only in a batch of one."""
-    if layout.starts is None or layout.real is not None or not is_flash_attention_requested(config):
+    if layout.real is not None or not is_flash_attention_requested(config) or (bounds := layout.boundaries) is None:
         return {}
-    bounds, longest = layout.boundaries, int(document_offsets(layout.starts).max()) + 1
+    longest = int(bounds.diff().max())
     return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}

@@ -18,7 +18,7 @@ _RECORDING = threading.Lock()
 
 def can_replay(model: PreTrainedModel) -> bool:
     """Whether a decoding step is the same kernels on the same memory every time."""
-    config, rope = model.config, model.config.rope_parameters["rope_type"]
+    config, device, rope = model.config, model.device, model.config.rope_parameters["rope_type"]
     return (
         may_fuse(config, model.get_input_embeddings().weight)
         and config._attn_implementation == "sdpa"
@@ -26,7 +26,7 @@ def can_replay(model: PreTrainedModel) -> bool:
         and not (SLIDING in config.layer_types or "dynamic" in rope or rope == "longrope")
         and getattr(model, "hf_quantizer", None) is None
         and not any(module.training or is_watched(module) for module in model.modules())
-        and all(type(p) is torch.nn.Parameter and p.device == model.device for p in model.parameters())
+        and all(type(p) is torch.nn.Parameter and p.device == device for p in model.parameters())
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from tqdm.auto import tqdm
 
-from ..capacity import out_of_memory_advice
+from ..capacity import device_name, out_of_memory_advice
 from ..outputs import check_free, check_writable
 from .cells import Cell
 from .training import train_seeds
@@ -65,11 +65,10 @@ def run_experiment(
     check_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     path.touch()
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     with tqdm(total=sum(cell.steps * len(missing) for cell, missing in groups), unit="step") as bar:
         for cell, missing in groups:
             bar.set_description(f"{cell.vocab}/{cell.length} {cell.memory} {cell.readout}")
             with out_of_memory_advice("these seeds", "Lower `together` (--together) or the batch size."):
                 rows = train_seeds(cell, missing, device, compiled, bar.update)
-            _append(path, [dataclasses.asdict(cell) | {"device": name} | row for row in rows])
+            _append(path, [dataclasses.asdict(cell) | {"device": device_name(device)} | row for row in rows])
     return read_results(folder)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..convert.stepping import Stepper, conversion_state
+from ..convert.stepping import Stepper, check_steps, conversion_state
 from .cells import Cell
 from .model import RecallModel
 from .task import noisy_recall
@@ -16,7 +16,7 @@ from .task import noisy_recall
 VALIDATION_BATCHES, CHECKS = 8, 20
 _STEPS_OF_DATA = 50
 # A seed s starts the weights from s, and the sequences from s + 2^31.
-MOST_SEEDS = _VALIDATION_SEED = 2**30
+_VALIDATION_SEED = 2**30
 
 
 def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def train_seeds(
     """For each seed, its final `accuracy` and its `curve` of (step, accuracy), on one fixed validation set."""
     generator, count = torch.Generator().manual_seed(_VALIDATION_SEED), VALIDATION_BATCHES * cell.batch_size
     validation = [x.to(device) for x in noisy_recall(count, cell.vocab, cell.length, generator)]
-    checks = {math.ceil(cell.steps * (i + 1) / CHECKS) for i in range(CHECKS)}
+    checks = check_steps(cell.steps, CHECKS)
     loss = torch.compile(next_token_loss, dynamic=False) if compiled else next_token_loss
     # Each cell is a graph of its own.
     with conversion_state(device), torch._dynamo.config.patch(recompile_limit=256):
