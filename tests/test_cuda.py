@@ -12,6 +12,8 @@ from hf_hybrid_gdn.convert import capture, polish, stepping
 from hf_hybrid_gdn.data.sampling import sample_text
 from hf_hybrid_gdn.model import dispatch
 from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
+from hf_hybrid_gdn.recall.cells import Cell
+from hf_hybrid_gdn.recall.training import train_seeds
 from tests import tiny
 from tests.distill import runs
 
@@ -84,19 +86,27 @@ def test_fla_does_not_tune_again_for_a_new_length(monkeypatch):
     assert model.last_backend == "fla" and not benchmarks
 
 
-@pytest.mark.parametrize("layout", ["plain", "packed", "padded"])
-def test_fused_gradients_equal_the_token_loops(layout):
-    if dispatch._fla_refuses_backward():
-        pytest.skip("fla refuses the backward pass with this Triton")
+def batch_with(layout):
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ([1, 2, 70, 57], [130])])
     given = {"packed": {"position_ids": positions}, "padded": {"attention_mask": torch.arange(260).view(2, -1) >= 9}}
-    ids, inputs = tiny.tokens(2, 130).cuda(), {name: x.cuda() for name, x in given.get(layout, {}).items()}
-    fused, exact = half_hybrid(None), half_hybrid(None).double()
+    return tiny.tokens(2, 130).cuda(), {name: x.cuda() for name, x in given.get(layout, {}).items()}
+
+
+def gradient_error(fused, exact, ids, inputs):
+    """The largest distance from the token loop's gradients."""
     exact.config.recurrence_backend = "reference"
     for model in (fused, exact):
         model(ids, use_cache=False, **inputs).logits[:, 9:].double().square().mean().backward()
     errors = {name: distance(p.grad, exact.get_parameter(name).grad) for name, p in fused.named_parameters()}
-    assert fused.last_backend == "fla" and max(error for name, error in errors.items() if "decay" not in name) < 0.1
+    return max(error for name, error in errors.items() if "decay" not in name)
+
+
+@pytest.mark.parametrize("layout", ["plain", "packed", "padded"])
+def test_fused_gradients_equal_the_token_loops(layout):
+    if dispatch._fla_refuses_backward():
+        pytest.skip("fla refuses the backward pass with this Triton")
+    fused, exact = half_hybrid(None), half_hybrid(None).double()
+    assert gradient_error(fused, exact, *batch_with(layout)) < 0.1 and fused.last_backend == "fla"
 
 
 @pytest.fixture
@@ -147,6 +157,41 @@ def test_the_orthogonal_read_is_fused_and_decodes_from_a_graph(window, replays):
     assert generation_error(model, exact, cache_implementation="static") < 0.04 and replays
     layers = convert(window=window, readout="orthogonal").conversion_report["layers"]
     assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_the_fused_orthogonal_read_has_the_token_loops_gradients(layout):
+    fused, exact = half_hybrid(None), half_hybrid(None).double()
+    fused.config.readout = exact.config.readout = "orthogonal"
+    assert gradient_error(fused, exact, *batch_with(layout)) < 0.1
+
+
+@pytest.mark.parametrize(("stage", "lora"), [("align", False), ("kl", False), ("kl", True)])
+def test_a_fade_is_learnt_and_resumed(tmp_path, stage, lora):
+    def run(checkpoint):
+        torch.manual_seed(0)
+        model = runs.student(teacher=tiny.teacher(head_dim=64), readout="orthogonal", dtype="bfloat16")
+        model.config.recurrence_backend = "chunked"
+        model = get_peft_model(model, lora_config(r=4)) if lora else model
+        options = {"use_cpu": False, "bf16": True, "max_steps": 8, "save_strategy": "steps", "save_steps": 4}
+        options |= {"stage": stage, "fade_readout": True, "evaluation": runs.ROWS}
+        trainer = runs.trainer(model, tmp_path, teacher=tiny.teacher(head_dim=64), **options)
+        model.config.readout = "plain"
+        untrained = trainer.evaluate()["eval_loss"]
+        model.config.readout = "orthogonal"
+        trainer.train(checkpoint)
+        assert model.config.readout == "plain"
+        return untrained, trainer.evaluate()["eval_loss"]
+
+    (untrained, whole), (_, resumed) = run(None), run(tmp_path / "checkpoint-4")
+    assert whole < untrained and abs(resumed - whole) < 0.2 * (untrained - whole)
+
+
+def test_a_recall_run_from_graphs_learns_as_an_eager_one(monkeypatch):
+    cell, device = Cell(32, 32, "gdn", "orthogonal", steps=120), torch.device("cuda", 0)
+    together = train_seeds(cell, [0, 1], device)
+    monkeypatch.setattr(stepping, "_EAGER_STEPS", 1000)
+    assert train_seeds(cell, [1], device) == together[1:] and together[0]["curve"] != together[1]["curve"]
 
 
 def test_adapters_reach_the_graph(replays):
