@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from scipy import stats
 
 from .cells import PUBLISHED_SEEDS, Cell
@@ -63,10 +64,10 @@ def learning_curves(results: Results) -> Figure:
     for number, setting in enumerate(settings, 1):
         panel = figure.add_subplot(lines, columns, number)
         for cell in (cell for cell in results if _setting(cell) == setting):
-            for i, run in enumerate(results[cell].values()):
-                label = None if i else cell.readout
-                panel.plot(*zip(*run["curve"], strict=True), color=_COLOURS[cell.readout], alpha=0.7, label=label)
+            for run in results[cell].values():
+                panel.plot(*zip(*run["curve"], strict=True), color=_COLOURS[cell.readout], alpha=0.7)
         title = "{} / {}, {}\n{}".format(*setting).strip()
         panel.set(title=title, xlabel="step", ylabel="recall, %", ylim=(-2, 102))
-        panel.legend(frameon=False)
+    keys = [Line2D([], [], color=colour, label=readout) for readout, colour in _COLOURS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     return figure
