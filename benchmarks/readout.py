@@ -104,9 +104,10 @@ class Comparison:
     def warm_up(self, recipe):
         """Compile the kernels before anything is timed. Returns what each stage costs apart from its steps."""
         short = dataclasses.replace(recipe, steps=FEW_STEPS, polish_steps=min(recipe.polish_steps, FEW_STEPS))
-        student, _ = self.convert(short, "orthogonal", 0)
-        if self.arguments.distilled:
-            self.distil(student, min(self.arguments.tokens, FEW_STEPS * 4096 * self.arguments.batch_size), 0, True)
+        if torch.cuda.is_available():
+            student, _ = self.convert(short, "orthogonal", 0)
+            if self.arguments.distilled:
+                self.distil(student, FEW_STEPS * 4096 * self.arguments.batch_size, 0, fade=True)
         return self.convert(short, "plain", 0)[1]["seconds"]
 
     def run(self, recipe, fixed, seed, distilling):
