@@ -4,7 +4,7 @@
 
 DATA is as for distillation.py. The runs of a seed share their source of text and their kept layers:
     plain, orthogonal            converted by the same recipe
-    plain_equal_time             with each stage lengthened to take as long as the orthogonal read's did
+    plain_equal_time             with as many steps in each stage as are estimated to fill the orthogonal read's time
     switched_on, switched_off    the first two, scored with the other read and no training
     *_distilled, faded           the first two, distilled on as many tokens; `faded` ends with a plain read
     plain_distilled_equal_time   `plain_equal_time`, distilled for as long as `faded` took
@@ -93,7 +93,7 @@ class Comparison:
     def record(self, name, seed, student, facts, readout=None):
         scored = copy.deepcopy(student)
         scored.config.readout = readout or student.config.readout
-        if scored.config.readout == "orthogonal":  # fused, as in training: in PyTorch it is ten times slower
+        if scored.config.readout == "orthogonal":  # on a GPU, fused as in training: PyTorch is far slower
             scored.config.recurrence_backend = "fla"
         row = {"run": name, "seed": seed, "device": student.conversion_report["device"], "trials": self.protocol.trials}
         append_row(self.arguments.out, row | facts | self.protocol.score(scored, self.arguments.measures))

@@ -36,8 +36,7 @@ def config_of(shape, model="teacher", layers=None):
 
         attention = {"layers": kept, "num_heads": heads, "num_kv_heads": fields["num_key_value_heads"]}
         return GatedDeltaNetConfig(num_heads=heads, expand_v=1, attn=attention, **fields)
-    options = {"window": {"window": 64}, "orthogonal": {"readout": "orthogonal"}}.get(model, {})
-    return teacher if model == "teacher" else hybrid_config(teacher, kept, **options)
+    return teacher if model == "teacher" else hybrid_config(teacher, kept, window=64 if model == "window" else None)
 
 
 def build(shape, model="teacher", layers=None):

@@ -195,7 +195,7 @@ def plot(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", help=", ".join(SHAPES))
-    parser.add_argument("--models", nargs="+", choices=(*MODELS, "orthogonal"), default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--parts", nargs="+", choices=("prefill", "decode", "train"), default=("prefill", "decode"))
     parser.add_argument("--lengths", nargs="+", type=int, default=(4096, 32768, 131072), help="of the prefills")
     parser.add_argument("--chunk", type=int, default=16384, help="the student's longest prefill is also done in chunks")
