@@ -138,12 +138,16 @@ def main():
     parser.add_argument(
         "--distilled", type=int, default=1, help="how many of the seeds go on past the first three runs"
     )
-    parser.add_argument("--tokens", type=token_count, default="2M", help="to distil on")
+    parser.add_argument("--tokens", default="2M", help="to distil on; 0 leaves those runs out")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=("ppl", "ppl_4k", "lambada", "multikey_1k"))
     parser.add_argument("--trials", type=int, default=400)
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
+    if arguments.tokens == "0":
+        arguments.distilled = 0
+    else:
+        arguments.tokens = token_count(arguments.tokens)
 
     comparison = Comparison(arguments)
     recipe = Recipe.named(arguments.recipe, **({"steps": arguments.steps} if arguments.steps else {}))
