@@ -21,8 +21,8 @@ from shapes import DEVICE, SHAPES, build, config_of
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
 from hf_hybrid_gdn.capacity import device_name
-from hf_hybrid_gdn.convert.capture import capture_layers
-from hf_hybrid_gdn.convert.teacher import Teacher
+from hf_hybrid_gdn.teachers.capture import capture_layers
+from hf_hybrid_gdn.teachers.teacher import Teacher
 
 
 class HostMemory(threading.Thread):

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_hybrid_gdn.convert.teacher import hybrid_config
+from hf_hybrid_gdn.teachers.wrapping import hybrid_config
 
 _FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -24,19 +24,23 @@ def config_of(shape, model="teacher", layers=None):
     family, values = SHAPES[shape]
     fields = dict(zip(_FIELDS, values, strict=True)) | {"max_position_embeddings": 2**18, "eos_token_id": None}
     count = fields["num_hidden_layers"] = layers or fields["num_hidden_layers"]
-    teacher, kept = AutoConfig.for_model(family, **fields), list(range(0, count, 4))
+    teacher = AutoConfig.for_model(family, **fields)
+    kept = list(range(0, count, 4))
+    converted = [i for i in range(count) if i not in kept]
     heads, size = fields["num_attention_heads"], fields["head_dim"]
     if model == "qwen3_5":
         linear = {f"linear_num_{x}_heads": heads for x in ("key", "value")}
         linear |= {f"linear_{x}_head_dim": size for x in ("key", "value")}
-        kinds = hybrid_config(teacher, kept).layer_types
+        kinds = hybrid_config(teacher, converted).layer_types
         return AutoConfig.for_model("qwen3_5_text", layer_types=kinds, **fields, **linear)
     if model == "fla":
         from fla.models import GatedDeltaNetConfig
 
         attention = {"layers": kept, "num_heads": heads, "num_kv_heads": fields["num_key_value_heads"]}
         return GatedDeltaNetConfig(num_heads=heads, expand_v=1, attn=attention, **fields)
-    return teacher if model == "teacher" else hybrid_config(teacher, kept, window=64 if model == "window" else None)
+    return (
+        teacher if model == "teacher" else hybrid_config(teacher, converted, window=64 if model == "window" else None)
+    )
 
 
 def build(shape, model="teacher", layers=None):

@@ -1,4 +1,4 @@
-"""What a device is, how much memory it has, and what to tell the user when it runs out."""
+"""Devices and precisions: which one is meant, how much memory it has, and what to say when that runs out."""
 
 import contextlib
 import math
@@ -7,6 +7,26 @@ from collections.abc import Iterator
 import torch
 
 _HOST_FULL = "DefaultCPUAllocator: can't allocate memory"
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def resolve_device(device: str | int | torch.device | None) -> torch.device:
+    if device is None or device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        resolved = torch.device(device)
+        return torch.empty(0, device=resolved).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"Device {str(device)!r} is not available. Use 'cpu', or 'cuda' if there is a GPU.") from None
+
+
+def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"Unknown dtype {name!r}. Choose one of: {', '.join(_DTYPES)}.")
+    return _DTYPES[name]
 
 
 def device_name(device: torch.device) -> str:

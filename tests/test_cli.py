@@ -59,6 +59,11 @@ def test_a_mistake_is_one_message_and_leaves_nothing(teacher_folder, tmp_path, o
     assert list(tmp_path.iterdir()) == [teacher_folder]
 
 
+def test_debug_shows_the_traceback(teacher_folder, tmp_path):
+    with pytest.raises(ValueError, match="Unknown recipe"):
+        run("convert", teacher_folder, tmp_path / "out", "--recipe", "fast", "--debug")
+
+
 def test_the_destination_is_checked_first(teacher_folder):
     assert "not an empty folder" in run("convert", "absent/teacher", teacher_folder).stderr
     assert "Cannot write" in run("convert", "absent/teacher", teacher_folder / "config.json" / "out").stderr

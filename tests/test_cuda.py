@@ -1,5 +1,6 @@
 """What needs a GPU: fla's kernels, and conversion under CUDA graphs."""
 
+import copy
 import time
 
 import pytest
@@ -8,13 +9,15 @@ from peft import get_peft_model
 from transformers import CompileConfig, DynamicCache
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, lora_config
-from hf_hybrid_gdn.convert import capture, polish, stepping
-from hf_hybrid_gdn.data.sampling import sample_text
+from hf_hybrid_gdn.convert.align import polish
 from hf_hybrid_gdn.model import dispatch
 from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
 from hf_hybrid_gdn.recall.cells import Cell
 from hf_hybrid_gdn.recall.training import train_seeds
-from tests import tiny
+from hf_hybrid_gdn.teachers import capture
+from hf_hybrid_gdn.teachers.sampling import sample_text
+from hf_hybrid_gdn.training import stepping
+from tests import families, tiny
 from tests.distill import runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -270,7 +273,18 @@ def test_conversion_with_little_memory(plan, monkeypatch):
     monkeypatch.setattr(polish, "memory_plan", lambda *_: plan)
     student, ids = convert(), tiny.tokens(1, 100).cuda()
     assert student.conversion_report["polish"]["memory_plan"] == plan
-    assert distance(student(ids).logits, expected(ids).logits) < (0.02 if plan == "recompute" else 0.7)
+    assert distance(student(ids).logits, expected(ids).logits) < 0.02
+
+
+@pytest.mark.parametrize(
+    "family", ["granitemoehybrid", "gemma2", "gemma3_text", "phi3", "olmo2", "mixtral", "qwen3_moe"]
+)
+def test_other_families_convert_and_decode(family, window):
+    teacher = families.teacher(family, head_dim=16, hidden_size=64).to("cuda", torch.bfloat16)
+    student = HybridGDNForCausalLM.from_teacher(teacher, recipe=RECIPE, window=window, progress=False)
+    assert not student.conversion_report["polish"]["reverted"]
+    student.config.recurrence_backend = "chunked"
+    assert generation_error(student.half(), copy.deepcopy(student).float()) < 0.04
 
 
 @pytest.mark.parametrize("selection", ["ppl", "ga_s2"])

@@ -1,8 +1,6 @@
 """The options, messages and error handling that the commands share."""
 
 import contextlib
-import ctypes
-import platform
 import warnings
 from collections.abc import Iterator
 from typing import Annotated
@@ -20,7 +18,7 @@ from ..evaluate import Evaluation
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-_MENDABLE = (
+_USER_ERRORS = (
     *(ValueError, TypeError, OSError, FloatingPointError),
     *(SafetensorError, StrictDataclassError, torch.OutOfMemoryError),
 )
@@ -34,31 +32,23 @@ Delimiter = Annotated[str | None, typer.Option(help="What parts a table's cells.
 Push = Annotated[str | None, typer.Option(metavar="REPO", help="Then upload to the Hub.", rich_help_panel=_HUB)]
 Private = Annotated[bool, typer.Option("--private", help="Make a new repository private.", rich_help_panel=_HUB)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a repository's model.", rich_help_panel=_HUB)]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 Token = Annotated[str | None, typer.Option(help="A Hub token.", show_default="your login", rich_help_panel=_HUB)]
 
 
 @contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    """Show warnings, and errors that the user can mend, as one message without source code."""
+def plain_errors(debug: bool) -> Iterator[None]:
+    """Show warnings, and errors that the user can mend, as one message without source code, unless `debug` is set."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: errors.print(f"Warning: {message}", style="yellow")
             yield
-    except _MENDABLE as error:
+    except _USER_ERRORS as error:
+        if debug:
+            raise
         advice = ". The weights are damaged, or the disk is full." if isinstance(error, SafetensorError) else ""
         errors.print(f"Error: {error}{advice}", style="red")
         raise typer.Exit(1) from None
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, which it would hand back to the system and fault in again on every step.
-
-    This holds for the whole process, so only a command may do it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**28)
 
 
 def integers(text: str, option: str) -> list[int]:

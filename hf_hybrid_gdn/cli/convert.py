@@ -2,16 +2,18 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ..convert.options import INITS, SELECTIONS, resolve_device, resolve_recipe
+from ..capacity import resolve_device
+from ..convert.options import INITS, SELECTIONS, resolve_recipe
 from ..model import HybridGDNForCausalLM
 from ..outputs import check_free
 from ..publish.hub import check_destination
 from .common import (
     Column,
+    Debug,
     Delimiter,
     Device,
     Dtype,
@@ -22,7 +24,6 @@ from .common import (
     Text,
     Token,
     integers,
-    keep_freed_memory,
     plain_errors,
     text_source,
 )
@@ -37,7 +38,7 @@ def _keep(text: str) -> float | list[int]:
 
 
 def convert(
-    teacher: Annotated[str, typer.Argument(help="Hub id or folder of a Llama, Mistral, Qwen2 or Qwen3 model.")],
+    teacher: Annotated[str, typer.Argument(help="Hub id or folder of a decoder-only Transformer.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the student.")],
     init: Annotated[str, typer.Option(help=", ".join(INITS) + ".")] = "taylor",
     keep: Annotated[str, typer.Option(help="Layers that stay softmax: a share, or indices as in 0,16 or 3,")] = "0.25",
@@ -62,33 +63,32 @@ def convert(
     overwrite: Overwrite = False,
     token: Token = None,
     readout: Annotated[str, typer.Option(help="plain, or orthogonal to read states through Newton-Schulz.")] = "plain",
+    debug: Debug = False,
 ) -> None:
     """Convert TEACHER, save the student in OUT, and compare the two. Run it again to go on after a stop."""
-    with plain_errors():
+    with plain_errors(debug):
         check_free(out, folder=True)
         source, scored = (text_source(each, column, encoding, delimiter) for each in (calibration, text))
         place = resolve_device(device)
         budget = resolve_recipe(recipe, place)
-        if place.type == "cpu":
-            keep_freed_memory()
         repo = push and check_destination(push, token, overwrite)
+        # `from_teacher` checks these against its literals.
+        choices: dict[str, Any] = {"init": init, "selection": selection, "readout": readout}
         with resumable(out) as workspace:
             student = HybridGDNForCausalLM.from_teacher(
                 teacher,
-                init=init,
                 keep=_keep(keep),
-                selection=selection,
                 calibration=source,
                 tokenizer=tokenizer,
                 recipe=budget if steps is None else dataclasses.replace(budget, steps=steps),
                 window=window,
-                readout=readout,
                 seed=seed,
                 device=device,
                 dtype=dtype,
                 revision=revision,
                 token=token,
                 workspace=workspace,
+                **choices,
             )
         if is_first_rank():
             finish(student, out, student.config.teacher_name_or_path or teacher, scored, token)

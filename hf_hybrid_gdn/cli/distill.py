@@ -7,14 +7,26 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from ..convert.options import resolve_device
-from ..convert.workspace import identity
+from ..capacity import resolve_device
 from ..data.sources import source_files
 from ..distill.teacher import recorded_teacher
 from ..loading import load_student
 from ..outputs import check_free
 from ..publish.hub import check_destination
-from .common import Column, Delimiter, Encoding, Overwrite, Private, Push, Text, errors, plain_errors, text_source
+from ..training.workspace import identity
+from .common import (
+    Column,
+    Debug,
+    Delimiter,
+    Encoding,
+    Overwrite,
+    Private,
+    Push,
+    Text,
+    errors,
+    plain_errors,
+    text_source,
+)
 from .finish import finish, is_first_rank, push_saved, resumable
 
 _RATE = {"show_default": "follows each tensor's scale"}
@@ -69,6 +81,7 @@ def distill(
     teacher_tokens: Annotated[
         str | None, typer.Option(help="The most that the teacher writes.", show_default="4M")
     ] = None,
+    debug: Debug = False,
 ) -> None:
     """Train STUDENT towards its teacher, and save it in OUT. Run it again to go on after a stop."""
     from transformers.integrations import get_available_reporting_integrations
@@ -77,7 +90,7 @@ def distill(
     from ..distill.checkpoints import last_whole_checkpoint
     from ..distill.trainer import HybridDistillationTrainer
 
-    with plain_errors():
+    with plain_errors(debug):
         check_free(out, folder=True)
         source, scored = (text_source(each, column, encoding, delimiter) for each in (data, text))
         if report_to not in (reporters := ["none", *get_available_reporting_integrations()]):

@@ -8,7 +8,7 @@ import typer
 
 from ..evaluate import evaluate as evaluate_model
 from ..outputs import check_free, staged
-from .common import Column, Delimiter, Device, Dtype, Encoding, Text, integers, plain_errors, show, text_source
+from .common import Column, Debug, Delimiter, Device, Dtype, Encoding, Text, integers, plain_errors, show, text_source
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -30,9 +30,10 @@ def evaluate(
     column: Column = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
+    debug: Debug = False,
 ) -> None:
     """Measure MODEL's perplexity, closeness to a teacher, recall and cache size."""
-    with plain_errors():
+    with plain_errors(debug):
         print_json = str(json_file) == "-"
         for path in filter(None, (None if print_json else json_file, heat_map)):
             check_free(path, folder=False)

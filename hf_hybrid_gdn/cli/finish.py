@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
-
 from ..capacity import out_of_memory_advice
 from ..data.sources import TextSource
 from ..distill.teacher import hub_options
 from ..evaluate import evaluate
 from ..outputs import staged
 from ..publish.hub import check_destination, upload
+from ..teachers.loading import load_language_model
 from .common import console, errors, show
 
 _PROMPT = "The best way to learn a new language is"
@@ -52,8 +51,8 @@ def _continuation(student: Any) -> str:
 
 
 def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
-    options = {"dtype": student.dtype, "use_safetensors": True, "token": token, **hub_options(teacher, student.config)}
-    model = AutoModelForCausalLM.from_pretrained(teacher, **options).to(student.device)
+    hub = {"token": token, **hub_options(teacher, student.config)}
+    model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
     trials = 5 if student.device.type == "cpu" else 20
     show(evaluate(student, model, text, tokens=4096, trials=trials, tasks=["passkey"], record=True))
     student.save_report(out)

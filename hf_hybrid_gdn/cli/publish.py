@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..publish import export as export_model
-from .common import Overwrite, Private, Token, console, plain_errors
+from .common import Debug, Overwrite, Private, Token, console, plain_errors
 from .finish import push_folder
 
 
@@ -17,9 +17,10 @@ def export(
     tolerance: Annotated[
         float | None, typer.Option(help="The largest relative error of the logits.", show_default="0.001; half: 0.05")
     ] = None,
+    debug: Debug = False,
 ) -> None:
     """Write MODEL as stock qwen3_5_text, which loads with no code of ours."""
-    with plain_errors():
+    with plain_errors(debug):
         result = export_model(model, out, dtype=dtype, tolerance=tolerance)
         console.print(
             f"Exported to {out}. Read back, its logits differ from the student's by {result.error:.1e} of their "
@@ -33,7 +34,8 @@ def push(
     private: Private = False,
     overwrite: Overwrite = False,
     token: Token = None,
+    debug: Debug = False,
 ) -> None:
     """Upload FOLDER to the Hub."""
-    with plain_errors():
+    with plain_errors(debug):
         push_folder(folder, repo, token, private, overwrite)

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from ..convert.options import resolve_device
+from ..capacity import resolve_device
 from ..model.configuration_hybrid_gdn import check_choice
 from ..recall.cells import BATCH_SIZE, PUBLISHED, PUBLISHED_SEEDS, STEPS, Cell, published_rate
 from ..recall.experiment import run_experiment
-from .common import Device, console, plain_errors
+from .common import Debug, Device, console, plain_errors
 
 _CURVES_NAME = "curves.png"
 
@@ -43,11 +43,12 @@ def recall(
         bool, typer.Option("--compile", help="Use torch.compile: a minute more for each cell, then faster.")
     ] = False,
     device: Device = None,
+    debug: Debug = False,
 ) -> None:
     """Train small models on noisy recall with the plain and the orthogonal read. Run it again to go on."""
     from ..recall.report import COLUMNS, learning_curves, table_rows
 
-    with plain_errors():
+    with plain_errors(debug):
         cells = []
         for (vocab, length), kind, read in itertools.product(
             _settings(settings), memory.split(","), readout.split(",")

@@ -1,4 +1,4 @@
-"""Teacher -> capture -> statistics -> Taylor start -> align -> select -> polish -> student and report."""
+"""Teacher -> parity -> text -> start -> align -> select -> polish -> student and report."""
 
 from .pipeline import convert
 from .recipe import Recipe

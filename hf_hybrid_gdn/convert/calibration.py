@@ -9,11 +9,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..data.repeats import plant_spans, rename_tokens, span_alphabets
-from ..data.sampling import sample_text
 from ..data.sources import read_tokens, windows
+from ..teachers.sampling import sample_text
+from ..teachers.teacher import Teacher
+from ..training.stepping import batch_order
 from .recipe import Recipe
-from .stepping import batch_order
-from .teacher import Teacher
 
 _SHORTEST = 16
 _SAMPLE_LENGTH = 512

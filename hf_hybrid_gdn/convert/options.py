@@ -1,38 +1,74 @@
 """Checks and completes the options of a conversion, before anything is downloaded."""
 
+import dataclasses
 import math
 import numbers
 import operator
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from ..data.sources import check_source
+from ..model.configuration_hybrid_gdn import READOUTS, check_choice
+from ..outputs import check_writable
 from .recipe import Recipe
 
 INITS = ("taylor", "taylor_only", "align_only", "zero_gate", "small_gate", "copy")
 ALIGNED_INITS = ("taylor", "align_only")
 SELECTIONS = ("kl", "uniform", "ppl", "ga_s2")
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _KEEP = "`keep` is a share from 0 to 1, such as 0.25, or a list of layer indices, such as [0, 16]"
 
 
-def resolve_device(device: str | int | torch.device | None) -> torch.device:
-    if device is None or device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        resolved = torch.device(device)
-        return torch.empty(0, device=resolved).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(f"Device {str(device)!r} is not available. Use 'cpu', or 'cuda' if there is a GPU.") from None
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `from_teacher`, which describes them and holds their defaults."""
 
+    keep: float | Sequence[int]
+    window: int | None
+    calibration: Any
+    recipe: str | Recipe
+    init: str
+    selection: str
+    readout: str
+    tokenizer: Any
+    seed: int
+    device: str | int | torch.device | None
+    output_device: str | int | torch.device | None
+    dtype: str | torch.dtype | None
+    revision: str | None
+    token: str | bool | None
+    workspace: str | os.PathLike | None
+    distributed: bool
+    progress: bool
 
-def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
-    if dtype is None or dtype == "auto":
-        return None
-    name = str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ValueError(f"Unknown dtype {name!r}. Choose one of: {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
+    def __post_init__(self) -> None:
+        check_choice("init", self.init, INITS)
+        check_choice("selection", self.selection, SELECTIONS)
+        check_choice("readout", self.readout, READOUTS)
+        check_keep(self.keep)
+        check_window(self.window)
+        if self.calibration is not None:
+            check_source(self.calibration)
+        if self.workspace is not None:
+            check_writable(Path(self.workspace))
+
+    @property
+    def hub(self) -> dict[str, Any]:
+        """What Transformers needs to find the teacher."""
+        return {"revision": self.revision, "token": self.token}
+
+    def budget(self, device: torch.device) -> Recipe:
+        """The recipe, as far as these options use it."""
+        recipe = resolve_recipe(self.recipe, device)
+        if self.init not in ALIGNED_INITS or not recipe.steps:
+            recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
+        if self.window is not None:  # the recurrence learns only from tokens that have left the window
+            recipe = dataclasses.replace(recipe, sequence_length=max(recipe.sequence_length, 2 * self.window))
+        return recipe
 
 
 def resolve_recipe(recipe: str | Recipe, device: torch.device) -> Recipe:
@@ -56,13 +92,9 @@ def check_keep(keep: float | Sequence[int]) -> float | list[int]:
     return sorted(layers)
 
 
-def kept_count(keep: float | list[int], layers: int) -> int:
+def kept_count(share: float, layers: int) -> int:
     """How many of `layers` stay softmax. A share is rounded up."""
-    if not isinstance(keep, list):
-        return math.ceil(round(keep * layers, 9))
-    if keep and keep[-1] >= layers:
-        raise ValueError(f"`keep` names layer {keep[-1]}, but the teacher's layers are 0 to {layers - 1}.")
-    return len(keep)
+    return math.ceil(round(share * layers, 9))
 
 
 def check_window(window: int | None) -> None:

@@ -1,156 +1,102 @@
-"""The stages of a conversion: who computes each, what is kept of it, and what it adds to the report."""
+"""The stages of a conversion: which rank computes each, and what the workspace keeps of it."""
 
-import contextlib
-import dataclasses
-import time
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from tqdm.auto import tqdm
-
-from ..capacity import out_of_memory_advice
 from ..data.repeats import span_alphabets
-from ..model.modeling_hybrid_gdn import make_mixer
+from ..teachers.wrapping import placed
+from ..training.workspace import Result
+from .align.layers import ConvertedLayer, convert_layers
+from .align.polish import polish, polish_plan
 from .calibration import Calibration, write_calibration
-from .layers import ConvertedLayer, convert_layers, seeded
-from .polish import polish, polish_plan
-from .ranks import Ranks
-from .recipe import Recipe
-from .select import score_layers
-from .teacher import Teacher, hybrid_config
-from .workspace import Piece, Workspace
-
-TEXT, _PLANTING, _PROBES, _POLISH = range(-4, 0)
-# fla's kernels take longer to tune themselves than a small conversion takes in all.
-_BACKEND = "chunked"
-_LESS_MEMORY = {
-    "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
-    "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
-    "selection": "Lower the recipe's `held_out_tokens`, use recipe='quick', or give `keep` as a list of layers.",
-    "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
-}
+from .job import PLANTING, POLISH, PROBES, TEXT, Job
+from .select.layers import score_layers
+from .start.layer import Mixer, empty_mixer
 
 
-class Stages:
-    """The state that the stages share, and the report that they fill in."""
+def sample_stage(job: Job) -> Calibration:
+    """Text that the teacher writes."""
 
-    def __init__(
-        self,
-        init: str,
-        recipe: Recipe,
-        window: int | None,
-        seed: int,
-        ranks: Ranks,
-        progress: bool,
-        readout: str = "plain",
-    ) -> None:
-        self.init, self.recipe, self.window, self.seed, self.ranks = init, recipe, window, seed, ranks
-        self.progress, self.workspace = progress and ranks.rank == 0, Workspace()
-        self.layers: dict[int, ConvertedLayer] = {}
-        self.readout, self.rounded = readout, False
-        self.settings = {
-            "init": init,
-            "recipe": dataclasses.asdict(recipe),
-            "window": window,
-            "seed": seed,
-            "readout": readout,
-        }
-        self.report: dict[str, Any] = self.settings | {
-            "backend": _BACKEND,
-            "ranks": ranks.size,
-            "seconds": {},
-        }
+    def compute() -> Result:
+        text = write_calibration(job.teacher, job.tokenizer, job.recipe, job.random(TEXT), job.show_progress)
+        return Result({"ids": text.plain}, text.held_out)
 
-    @contextlib.contextmanager
-    def timed(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.report["seconds"][stage] = self.report["seconds"].get(stage, 0) + time.perf_counter() - start
+    tensors, held_out = job.workspace.once("text", compute, job.ranks)
+    alphabets = span_alphabets(tensors["ids"], job.teacher.config.vocab_size, job.tokenizer)
+    return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets)
 
-    @contextlib.contextmanager
-    def _stage(self, stage: str, title: str, total: int) -> Iterator[Any]:
-        bar = tqdm(desc=title, total=total, disable=not self.progress)
-        with self.timed(stage), out_of_memory_advice(f"the {stage}", _LESS_MEMORY[stage]), bar:
-            yield bar.update
 
-    def sample(self, teacher: Teacher, tokenizer: Any) -> Calibration:
-        def compute() -> Piece:
-            text = write_calibration(teacher, tokenizer, self.recipe, seeded(self.seed, TEXT), self.progress)
-            return Piece({"ids": text.plain}, text.held_out)
+def _empty_mixer(job: Job, index: int) -> Mixer:
+    return empty_mixer(job.config, index, job.teacher.model.model.layers[index].self_attn)
 
-        with self.timed("sampling"), out_of_memory_advice("the sampling", _LESS_MEMORY["sampling"]):
-            tensors, held_out = self.workspace.once("text", compute, self.ranks)
-        alphabets = span_alphabets(tensors["ids"], teacher.config.vocab_size, tokenizer)
-        return Calibration(tensors["ids"], held_out, self.recipe.repeats, alphabets)
 
-    def round_early_if_final(self, teacher: Teacher, text: Calibration, converted: int, dtype: torch.dtype) -> None:
-        """Have aligned layers held in the student's precision, which halves their memory, if no polish will follow."""
-        with torch.device("meta"):
-            mixer = make_mixer(hybrid_config(teacher.source_config, [], window=self.window), 0)
-        mixers = dict.fromkeys(range(converted), mixer)
-        final = not self.recipe.polish_steps or polish_plan(teacher, mixers, text, self.recipe) == "skip"
-        self.rounded = final and dtype == teacher.dtype
+def alignment_is_final(job: Job, text: Calibration, converted: int) -> bool:
+    """Whether aligned layers can be held in the student's precision, which halves their memory: no polish follows."""
+    if job.dtype != job.teacher.dtype:
+        return False
+    mixers = dict.fromkeys(range(converted), _empty_mixer(job, job.teacher.convertible[0]))
+    return not job.recipe.polish_steps or polish_plan(job.teacher, mixers, text, job.recipe) == "skip"
 
-    def _held(self, piece: Piece | None, dtype: torch.dtype) -> Piece | None:
-        if piece is None or not self.rounded:
-            return piece
-        tensors = {name: x if name.startswith("decay_bias.") else x.to(dtype) for name, x in piece.tensors.items()}
-        return Piece(tensors, piece.facts)
 
-    def align(self, teacher: Teacher, text: Calibration, indices: Sequence[int]) -> None:
-        recipe, generator, steps = self.recipe, seeded(self.seed, _PLANTING), max(self.recipe.steps, 1)
-        rows = text.planted(text.plain[: text.held_out + max(recipe.steps, 4) * recipe.batch_size], generator)
-        config = hybrid_config(
-            teacher.source_config, [], window=self.window, readout=self.readout, recurrence_backend=_BACKEND
-        )
-        pieces = {i: self._held(self.workspace.load(f"layer-{i}"), teacher.dtype) for i in self.ranks.share_of(indices)}
-        missing = [i for i, piece in pieces.items() if piece is None]
-        with self._stage("alignment", "Aligning layers", len(pieces) * steps) as progress:
-            progress((len(pieces) - len(missing)) * steps)
-            for i, layer in convert_layers(
-                teacher, config, missing, rows, text.held_out, self.init, recipe, self.seed, progress
-            ):
-                self.workspace.save(f"layer-{i}", layer.piece())
-                pieces[i] = self._held(layer.piece(), teacher.dtype)
-                del layer
-            for owner, i in enumerate(indices):
-                self.layers[i] = ConvertedLayer.of(config, i, self.ranks.broadcast(pieces.get(i), owner))
-        self.report["resumed_layers"] = sorted(set(pieces) - set(missing))
+def align_stage(
+    job: Job, text: Calibration, indices: Sequence[int], final: bool
+) -> tuple[dict[int, ConvertedLayer], list[int]]:
+    """The layers `indices`, started and aligned, and those of them that this rank found in the workspace."""
 
-    def rank(self, teacher: Teacher, text: Calibration, policy: str) -> list[float]:
-        count, context = teacher.config.num_hidden_layers, teacher.config.max_position_embeddings
-        if policy != "ppl":
-            self.align(teacher, text, range(count))
+    def restored(index: int, result: Result) -> ConvertedLayer:
+        mixer = _empty_mixer(job, index)
+        mixer.load_state_dict(result.tensors, assign=True)
+        return ConvertedLayer(mixer, **result.facts)
 
-        def compute() -> Piece:
-            ids = text.recall_text(context, seeded(self.seed, _PROBES)) if policy == "kl" else text.probe_text(context)
-            mixers = {i: layer.mixer for i, layer in self.layers.items()}
-            with self._stage("selection", "Ranking layers", count) as progress:
-                return Piece({}, score_layers(policy, teacher, mixers, ids, progress))
+    def held(layer: ConvertedLayer) -> Result:
+        mixer = placed(layer.mixer, layer.mixer.norm.weight.device, job.dtype) if final else layer.mixer
+        return ConvertedLayer(mixer, layer.report, layer.rates).result()
 
-        return self.workspace.once(f"scores-{policy}", compute, self.ranks).facts
+    own = job.ranks.share_of(indices)
+    results = {}
+    for index in own:
+        if (stored := job.workspace.load(f"layer-{index}")) is not None:
+            results[index] = held(restored(index, stored))
+    resumed = list(results)
 
-    def fit(self, teacher: Teacher, text: Calibration, kept: list[int]) -> None:
-        converted = [i for i in range(teacher.config.num_hidden_layers) if i not in kept]
-        if not self.layers:
-            self.align(teacher, text, converted)
-        if self.recipe.polish_steps:
-            self._polish(teacher, text, converted)
-        if diverged := [i for i in converted if self.layers[i].report["diverged"]]:
-            warnings.warn(
-                f"Layers {diverged} diverged or did not improve, and fell back to their best held-out state. "
-                "Give the recipe more steps or lower rates.",
-                stacklevel=4,
-            )
+    count = text.held_out + max(job.recipe.steps, 4) * job.recipe.batch_size
+    rows = text.planted(text.plain[:count], job.random(PLANTING))
+    missing = [index for index in own if index not in results]
+    steps = max(job.recipe.steps, 1)
+    with job.progress("Aligning layers", len(own) * steps) as progress:
+        progress(len(resumed) * steps)
+        for index, layer in convert_layers(job, missing, rows, text.held_out, progress):
+            job.workspace.save(f"layer-{index}", layer.result())
+            results[index] = held(layer)
+            del layer
+    layers = {i: restored(i, job.ranks.broadcast(results.get(i), owner)) for owner, i in enumerate(indices)}
+    return layers, resumed
 
-    def _polish(self, teacher: Teacher, text: Calibration, converted: list[int]) -> None:
-        mixers, rates = {i: self.layers[i].mixer for i in converted}, {i: self.layers[i].rates for i in converted}
-        report = None
-        with self._stage("polish", "Polishing", self.recipe.polish_steps) as progress:
-            if self.ranks.rank == 0:
-                report = polish(teacher, mixers, rates, text, self.recipe, seeded(self.seed, _POLISH), progress)
-            self.report["polish"] = self.ranks.broadcast(report)
-            for mixer in mixers.values():
-                mixer.load_state_dict(self.ranks.broadcast(mixer.state_dict()))
+
+def score_stage(job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer], policy: str) -> list[float | None]:
+    """What keeping each layer is worth. None for a layer that stays in any case."""
+    context = job.teacher.config.max_position_embeddings
+
+    def compute() -> Result:
+        ids = text.recall_text(context, job.random(PROBES)) if policy == "kl" else text.probe_text(context)
+        mixers = {index: layer.mixer for index, layer in layers.items()}
+        with job.progress("Ranking layers", job.teacher.config.num_hidden_layers) as progress:
+            return Result({}, score_layers(policy, job.teacher, mixers, ids, progress))
+
+    return job.workspace.once(f"scores-{policy}", compute, job.ranks).facts
+
+
+def polish_stage(
+    job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer]
+) -> tuple[dict[int, Mixer], dict[str, Any]]:
+    """The polished layers, and the polish's part of the report."""
+    mixers: dict[int, Any] = {index: layer.mixer for index, layer in layers.items()}
+    report = None
+    if job.ranks.rank == 0:
+        rates = {index: layer.rates for index, layer in layers.items()}
+        with job.progress("Polishing", job.recipe.polish_steps) as progress:
+            mixers, report = polish(job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress)
+    shared = {index: _empty_mixer(job, index) for index in mixers}
+    for index, mixer in shared.items():
+        mixer.load_state_dict(job.ranks.broadcast(mixers[index].state_dict()), assign=True)
+    return shared, job.ranks.broadcast(report)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import sort_checkpoints
 
 _RATES_NAME = "learning_rates.json"
 
@@ -17,8 +18,7 @@ def _is_whole(checkpoint: Path) -> bool:
 
 
 def last_whole_checkpoint(folder: str | Path) -> Path | None:
-    numbered = [path for path in Path(folder).glob("checkpoint-*") if path.name.split("-", 1)[1].isdecimal()]
-    return max(filter(_is_whole, numbered), key=lambda path: int(path.name.split("-")[1]), default=None)
+    return next(filter(_is_whole, map(Path, reversed(sort_checkpoints(str(folder))))), None)
 
 
 def save_rates(checkpoint: Path, rates: dict[str, float]) -> None:

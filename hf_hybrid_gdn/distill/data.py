@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..convert.calibration import Calibration
-from ..convert.layers import seeded
 from ..data.packing import Row, pack, shuffled
 from ..data.sources import TextSource, check_source, has_labels, is_indexed, open_dataset, read_documents, source_files
+from ..training.stepping import seeded
 
 _SHUFFLED_TOKENS = 2_000_000
 _TOKENS_PER_PASS = 32_000_000

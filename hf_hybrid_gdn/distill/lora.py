@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "a_proj", "b_proj", "g_proj", "far_proj")
-_MLP = ("gate_proj", "up_proj", "down_proj")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "a_proj", "b_proj", "g_proj", "far_proj")
+_MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "shared_mlp.input_linear", "shared_mlp.output_linear")
 _IN_FULL = ("decay_bias", "conv1d", "linear_attn.norm", "q_map", "k_map", "v_map")
 
 
@@ -17,6 +17,10 @@ def lora_config(r: int = 16, *, mlp: bool = False, **options: Any) -> "LoraConfi
         r: The rank.
         mlp: Adapt the MLPs too.
         options: Any other field of peft's `LoraConfig`. `modules_to_save` is added to ours.
+
+    Example:
+        >>> lora_config(r=8).lora_alpha
+        16
     """
     from peft import LoraConfig
 

@@ -1,22 +1,43 @@
-"""The two stages' losses on one batch, summed over its scored tokens.
-
-Each runs inside the student's `forward`, and calls its modules, so that the hooks of DDP and FSDP see it.
-"""
+"""The two stages' losses on one batch, summed over its scored tokens."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from ..data.packing import IGNORED
+from ..model.modeling_hybrid_gdn import scale_logits
 from ..model.recurrence import widened
-from .divergence import Divergence, chunked_loss
+from ..training.divergence import Divergence, chunked_loss
 
-Batch = Mapping[str, Any]
+Batch: TypeAlias = Mapping[str, Any]
+
+
+class Objective(nn.Module):
+    """A student that can also be called for a loss. A subclass of the trainer may still call it as the student."""
+
+    def __init__(self, student: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
+        super().__init__()
+        self.student = student
+        self.loss = loss
+
+    def forward(self, *args: Any, loss_on: Batch | None = None, **kwargs: Any) -> Any:
+        return self.student(*args, **kwargs) if loss_on is None else self.loss(loss_on)
+
+
+def gathered(module: Any, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """`function(*args)`, which uses the weights of `module` without calling it. FSDP treats it as such a call."""
+    if not isinstance(module, FSDPModule):
+        return function(*args)
+    vars(module)["gathered_call"] = function
+    register_fsdp_forward_method(module, "gathered_call")  # type: ignore[arg-type]
+    return vars(module).pop("gathered_call")(*args)
 
 
 def scored_positions(batch: Batch) -> Tensor:
@@ -29,64 +50,68 @@ def _hidden_states(model: Any, batch: Batch) -> Tensor:
     return model.model(**inputs, use_cache=False).last_hidden_state
 
 
-@contextlib.contextmanager
-def _computing(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own
-
-
 def prediction_loss(student: Any, teacher: Any, batch: Batch, divergence: Divergence) -> Tensor:
     """[2]: the loss on the logits, and the KL in it."""
     # Finding the positions, and each model's first steps, wait for the GPU. The teacher comes last because the GPU
     # lags most behind it, and can catch up while the backward pass is being launched.
-    scored, head = scored_positions(batch).flatten().nonzero()[:, 0], student.lm_head
-    hidden = _hidden_states(student, batch).flatten(0, 1).index_select(0, scored)
+    scored = scored_positions(batch).flatten().nonzero()[:, 0]
+    hidden_states = _hidden_states(student, batch).flatten(0, 1).index_select(0, scored)
     with torch.no_grad():
         target = _hidden_states(teacher, batch).flatten(0, 1)[scored]
-    logits, labels = head.forward, batch["labels"].roll(-1, 1).flatten()[scored]
+    labels = batch["labels"].roll(-1, 1).flatten()[scored]
 
-    def losses(hidden: Tensor) -> Tensor:
-        trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-        return torch.stack(chunked_loss(divergence, logits, trained, hidden, teacher.lm_head, target, labels))
+    def logits(rows: Tensor) -> Tensor:
+        # Not a call of the module, after which FSDP would let go of the weights that the next rows need.
+        return scale_logits(student.lm_head.forward(rows), student.config)
 
-    # FSDP gathers the head's weights for one call, and reduces their gradient through that call's output.
-    with _computing(head, losses):
-        return head(hidden)
+    def losses(rows: Tensor) -> Tensor:
+        trained = [parameter for parameter in student.lm_head.parameters() if parameter.requires_grad]
+        return torch.stack(chunked_loss(divergence, logits, trained, rows, teacher.logits, target, labels))
+
+    return gathered(student.lm_head, losses, hidden_states)
 
 
-def _mixer_error(target: Tensor, scored: Tensor, mixed: Tensor) -> Tensor:
-    return ((widened(mixed) - target).square().mean(-1) * scored).sum()
+@dataclass
+class _AttentionCall:
+    """What one of the teacher's attention layers was given, and what it gave."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    input: Any = None
+    output: Any = None
+
+    def note_block(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.arguments = {name: kwargs.get(name) for name in ("position_embeddings", "position_ids", "layout")}
+
+    def note_attention(self, attention: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        self.input = args[0] if args else kwargs["hidden_states"]
+        self.output = output[0]
+
+
+def _mixer_error(block: Any, call: _AttentionCall, scored: Tensor, x: Tensor) -> Tensor:
+    def error(x: Tensor) -> Tensor:
+        mixed = block.linear_attn(x, **call.arguments)
+        return ((widened(mixed) - call.output).square().mean(-1) * scored).sum()
+
+    if block.gradient_checkpointing and block.training:
+        return block._gradient_checkpointing_func(error, x)
+    return error(x)
 
 
 def alignment_loss(student: Any, teacher: Any, batch: Batch) -> Tensor:
     """[2]: the GDN layers' mean squared error on the teacher's inputs, as the loss and as the figure to log."""
-    converted = [i for i, layer in enumerate(student.model.layers) if hasattr(layer, "linear_attn")]
-    calls: list[tuple[Tensor, dict[str, Any]]] = []
-    targets: list[Tensor] = []
+    calls = {i: _AttentionCall() for i, block in enumerate(student.model.layers) if hasattr(block, "linear_attn")}
     with contextlib.ExitStack() as hooks, torch.no_grad():
-        for block in (teacher.model.layers[i] for i in converted):
-            hooks.enter_context(
-                block.register_forward_pre_hook(lambda _, x, named: calls.append((x[0], named)), with_kwargs=True)
-            )
-            hooks.enter_context(block.self_attn.register_forward_hook(lambda _, x, y: targets.append(y[0])))
+        for index, call in calls.items():
+            block = teacher.model.layers[index]
+            hooks.enter_context(block.register_forward_pre_hook(call.note_block, with_kwargs=True, prepend=True))
+            hooks.enter_context(block.self_attn.register_forward_hook(call.note_attention, with_kwargs=True))
         _hidden_states(teacher, batch)
 
-    scored, errors = scored_positions(batch), []
-    for i, (hidden, named), target in zip(converted, calls, targets, strict=True):
+    scored = scored_positions(batch)
+    errors = []
+    for index, call in calls.items():
+        block = student.model.layers[index]
         # Reentrant checkpointing, and FSDP's release of a layer, both wait for the input's gradient.
-        hidden = hidden.detach().requires_grad_(student.training)
-        errors.append(
-            student.model.layers[i](
-                hidden,
-                position_embeddings=named["position_embeddings"],
-                layout=named["layout"],
-                mixer_loss=functools.partial(_mixer_error, target, scored),
-            )
-        )
+        x = call.input.detach().requires_grad_(student.training)
+        errors.append(gathered(block, functools.partial(_mixer_error, block, call, scored), x))
     return torch.stack(errors).mean().repeat(2)

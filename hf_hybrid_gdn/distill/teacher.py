@@ -1,19 +1,19 @@
 """Finds the teacher of a distillation, checks it against the student, and puts it on the device."""
 
-import copy
 import os
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..convert.teacher import Teacher, find_tokenizer, load_teacher, teacher_config
 from ..loading import config_fields, load_student, student_config
 from ..model import HybridGDNConfig
-
-Source: TypeAlias = str | os.PathLike | PreTrainedModel
+from ..teachers.loading import Source, find_tokenizer, load_teacher, teacher_config
+from ..teachers.parity import check_parity, wrappable_config
+from ..teachers.teacher import Teacher
+from ..teachers.wrapping import always_fp32, placed
 
 
 def _is_hybrid(teacher: Source, hub: dict[str, Any]) -> bool:
@@ -44,7 +44,7 @@ def check_teacher(teacher: Source, student: HybridGDNConfig, tokenizer: Any, sta
     if hybrid := _is_hybrid(teacher, hub):
         config = student_config(teacher) if isinstance(teacher, str | os.PathLike) else teacher.config
     else:
-        config = teacher_config(teacher, **hub)
+        config = wrappable_config(teacher_config(teacher, **hub))
     advice = "Use the teacher that the student was converted from, or another with the same tokenizer."
     if config.vocab_size != student.vocab_size:
         raise ValueError(
@@ -72,7 +72,9 @@ def place_teacher(teacher: Source, student: Any, device: torch.device, dtype: to
     # Under FSDP's low-memory loading, every rank but the first would get empty weights.
     with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
         if not _is_hybrid(teacher, hub := hub_options(teacher, student.config)):
-            model = Teacher(load_teacher(teacher, **hub), device).model
+            loaded = load_teacher(teacher, **hub)
+            check_parity(loaded)
+            model = Teacher(loaded, device).model
         elif isinstance(teacher, str | os.PathLike):
             model = load_student(teacher)
         else:
@@ -80,16 +82,17 @@ def place_teacher(teacher: Source, student: Any, device: torch.device, dtype: to
     own = {name.replace(".base_layer.", "."): parameter for name, parameter in student.named_parameters()}
     trained = {parameter.data_ptr() for parameter in own.values() if parameter.requires_grad}
 
-    copies: dict[int, Any] = {id(buffer): buffer.to(device, copy=True) for buffer in model.buffers()}
+    exact = always_fp32(model)
+    copies = {}
     for name, parameter in model.named_parameters():
-        precision = parameter.dtype if ".decay_bias." in name else dtype
+        precision = parameter.dtype if parameter in exact else dtype
         tensor = parameter.detach().to(device, precision, copy=parameter.data_ptr() in trained)
         twin = own.get(name)
         if share and twin is not None and not twin.requires_grad:
             same = (twin.dtype, twin.device) == (tensor.dtype, tensor.device) and twin.equal(tensor)
             tensor = twin.detach() if same else tensor
         copies[id(parameter)] = nn.Parameter(tensor, False)
-    placed = copy.deepcopy(model, copies).eval()
+    result = placed(model, device, dtype, replacing=copies).eval()
     if student.config._attn_implementation.startswith("flash"):
-        placed.set_attn_implementation(student.config._attn_implementation)
-    return placed
+        result.set_attn_implementation(student.config._attn_implementation)
+    return result

@@ -7,12 +7,12 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..convert.calibration import Calibration
-from ..convert.layers import seeded
-from ..convert.ranks import Ranks
 from ..convert.recipe import Recipe
-from ..convert.workspace import Piece, Workspace, identity
 from ..data.repeats import span_alphabets
-from ..data.sampling import sample_text
+from ..teachers.sampling import sample_text
+from ..training.ranks import Ranks
+from ..training.stepping import seeded
+from ..training.workspace import Result, Workspace, identity
 from .arguments import HybridDistillationArguments
 from .data import RowStream
 
@@ -27,10 +27,10 @@ def teacher_text(teacher: Any, rows: RowStream, args: HybridDistillationArgument
     name = "text-" + identity({"shape": (count, length), "seed": rows.seed}, teacher.state_dict(), None)
     workspace = Workspace(None if args.save_strategy == "no" else Path(args.output_dir) / "teacher_text")
 
-    def compute() -> Piece:
+    def compute() -> Result:
         with tqdm(desc="Sampling the teacher", total=count * length, unit="tok", disable=args.disable_tqdm) as bar:
             ids = sample_text(teacher, rows.tokenizer, count, length, seeded(rows.seed, _STREAM), bar.update)
-        return Piece({"ids": ids})
+        return Result({"ids": ids})
 
     ids = workspace.once(name, compute, ranks).tensors["ids"]
     ranks.close()

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..capacity import out_of_memory_advice
-from ..convert.ranks import Ranks
-from ..convert.teacher import find_tokenizer
 from ..data.packing import Collator
 from ..data.sources import check_source
 from ..model import HybridGDNConfig
+from ..teachers.loading import Source, find_tokenizer
+from ..training.divergence import Divergence
+from ..training.ranks import Ranks
 from . import checkpoints, data
 from .arguments import HybridDistillationArguments
-from .divergence import Divergence
 from .fade import FadeReadout, check_fadable
-from .objectives import alignment_loss, prediction_loss, scored_positions
-from .teacher import Source, check_teacher, place_teacher, recorded_teacher
+from .objectives import Batch, Objective, alignment_loss, gathered, prediction_loss, scored_positions
+from .teacher import check_teacher, place_teacher, recorded_teacher
 from .teacher_text import teacher_text
 from .weights import TrainedWeights, learning_rates, parameter_groups
 
@@ -55,6 +56,10 @@ class HybridDistillationTrainer(Trainer):
         processing_class: The tokenizer. By default the student's, or else the teacher's.
         teacher: A Hub id, a folder or a loaded model, which is only read. By default the one the student records.
         options: Trainer's other arguments.
+
+    Example:
+        >>> args = HybridDistillationArguments("run", tokens="20M")  # doctest: +SKIP
+        >>> HybridDistillationTrainer(student, args, train_dataset="corpus/").train()  # doctest: +SKIP
     """
 
     args: HybridDistillationArguments
@@ -89,6 +94,8 @@ class HybridDistillationTrainer(Trainer):
 
         collator, rows = Collator(student.config.vocab_size, data_collator), self._training_rows(train_dataset)
         super().__init__(model, args, collator, rows, self._scored_rows(eval_dataset), self.processing_class, **options)
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError("Distillation shards with FSDP2, not FSDP1. Set `fsdp_version` to 2.")
         if args.fade_readout:
             self.add_callback(FadeReadout())
         self._dtype = student.get_input_embeddings().weight.dtype
@@ -176,29 +183,41 @@ class HybridDistillationTrainer(Trainer):
             checkpoints.save_rates(folder, self._rates)
         super()._save_checkpoint(model, trial)
 
+    def _losses(self, batch: Batch) -> Tensor:
+        """[2]: the stage's loss and the figure to log, summed over the batch."""
+        args = self.args
+        # The frozen weights of a half-precision student meet the fp32 ones under autocast.
+        half = self._dtype.itemsize == 2 and not args.fp16
+        with torch.autocast(args.device.type, torch.bfloat16) if half else self.accelerator.autocast():
+            if args.stage == "align":
+                return alignment_loss(self.student, self.teacher, batch)
+            divergence = Divergence(args.kl_direction == "reverse", args.temperature, args.cross_entropy_weight)
+            return prediction_loss(self.student, self.teacher, batch, divergence)
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        """DDP and `torch.compile` act on a module's `forward`, so they get one whose `forward` gives the loss."""
+        wraps = self.args.world_size > 1 or self.args.torch_compile
+        shards = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if not (training and wraps) or shards or model is not self.model:
+            return model
+        return self.accelerator.prepare_model(Objective(model, self._losses))
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The loss per scored token, counted over all of the step's batches on all devices."""
         args = self.args
-        divergence = Divergence(args.kl_direction == "reverse", args.temperature, args.cross_entropy_weight)
         inputs = inputs if "labels" in inputs else Collator(self.student.config.vocab_size, dict)(inputs)
-
-        def objective(student: nn.Module) -> Tensor:
-            # The frozen weights of a half-precision student meet the fp32 ones under autocast.
-            half = self._dtype.itemsize == 2 and not args.fp16
-            with torch.autocast(args.device.type, torch.bfloat16) if half else self.accelerator.autocast():
-                if args.stage == "align":
-                    return alignment_loss(student, self.teacher, inputs)
-                return prediction_loss(student, self.teacher, inputs, divergence)
-
-        outputs = model(objective=objective, use_cache=False)
+        if isinstance(self.accelerator.unwrap_model(model, keep_torch_compile=False), Objective):
+            sums = model(loss_on=inputs)
+        else:
+            sums = gathered(model, self._losses, inputs)
         count = scored_positions(inputs).sum()
-        self._sums["train" if model.training else "eval"] += torch.cat([outputs.loss.detach(), count[None]])
+        self._sums["train" if model.training else "eval"] += torch.cat([sums.detach(), count[None]])
         if num_items_in_batch is not None:  # gradients are averaged over the processes
             count = torch.as_tensor(num_items_in_batch) / (args.world_size if args.average_tokens_across_devices else 1)
-        loss = outputs.loss[0] / count.clamp_min(1e-6)
-        return (loss, outputs) if return_outputs else loss
+        loss = sums[0] / count.clamp_min(1e-6)
+        return (loss, CausalLMOutputWithPast(loss=sums)) if return_outputs else loss
 
     def _means(self, mode: str) -> dict[str, float]:
         """The figures per token since this was last called."""

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..convert.rates import narrowing, rates_for_scales
 from ..convert.recipe import Recipe
-from ..convert.taylor import rms
+from ..training.rates import narrowing, relative_rates, rms
 from .arguments import HybridDistillationArguments
 
 # Shares of the rates at which `from_teacher` aligns. The kl stage's is that of its polish.
@@ -51,16 +50,31 @@ class TrainedWeights:
 
 
 def _scale(tensor: Tensor) -> float:
-    return max(float(rms(tensor.detach().float())), 1e-12)
+    return max(float(rms(tensor)), 1e-12)
 
 
-def _mixer_rates(layer: Any, share: float) -> dict[str, float]:
-    """Conversion's relative rates, with the input taken to be white noise times the norm's gain."""
-    weights = {_WRAPPERS.sub("", name): p for name, p in layer.linear_attn.named_parameters() if "lora_" not in name}
-    weights = {name.replace(".original_module", ""): weight.detach() for name, weight in weights.items()}
-    gain = layer.input_layernorm.weight.detach().float()
-    outputs = {name: _scale(weights[f"{name}_proj.weight"] * gain) * math.sqrt(len(gain)) for name in "qkv"}
-    return {name: share * rate for name, rate in rates_for_scales(weights, _scale(gain), outputs, Recipe()).items()}
+def _typical_inputs(block: Any, like: Tensor) -> Tensor:
+    """Rows with the second moments of white noise that has passed the block's input norm, where it has one."""
+    width = like.shape[-1]
+    rows = torch.eye(width, device=like.device) * math.sqrt(width)
+    if not hasattr(block, "input_layernorm"):
+        return rows
+    with torch.no_grad():
+        return block.input_layernorm(rows.to(next(block.input_layernorm.parameters(), rows).dtype)).float()
+
+
+def _mixer_rates(block: Any, share: float) -> dict[str, float]:
+    """A share of the rates at which conversion aligns the block's GDN layer."""
+    mixer, recipe = block.linear_attn, Recipe()
+    weights = {
+        _WRAPPERS.sub("", name).replace(".original_module", ""): parameter
+        for name, parameter in mixer.named_parameters()
+        if "lora_" not in name
+    }
+    weights = {name: weight for name, weight in weights.items() if name in mixer.roles}
+    x = _typical_inputs(block, weights["a_proj.weight"])
+    rates = relative_rates(mixer, x, recipe.projection_rate, recipe.gate_rate, weights)
+    return {name: share * rate for name, rate in rates.items()}
 
 
 def learning_rates(student: Any, args: HybridDistillationArguments, step_tokens: int = 0) -> dict[str, float]:

@@ -1,24 +1,23 @@
 """`evaluate`: gathers the text and the probes, and measures each model on them."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
-from ..convert.options import resolve_device, resolve_dtype
-from ..convert.teacher import find_tokenizer
+from ..capacity import resolve_device, resolve_dtype
 from ..data.overlap import overlaps
 from ..data.passkeys import Probe, passkey_probe
 from ..data.sources import check_source, read_tokens, windows
-from ..loading import explaining_missing
 from ..model.configuration_hybrid_gdn import check_choice
+from ..teachers.loading import find_tokenizer, load_language_model
+from ..teachers.parity import evaluating
 from .measures import answers_exactly, cache_bytes, text_scores
 from .record import record_evaluation
 from .results import TASKS, Evaluation, RecallCell, Scores
@@ -68,20 +67,7 @@ def _load(model: str | os.PathLike | PreTrainedModel, device: Any, dtype: Any) -
         return model
     device = resolve_device(device)
     dtype = resolve_dtype(dtype) or (torch.float32 if device.type == "cpu" else "auto")
-    with explaining_missing(model):
-        return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, use_safetensors=True).to(device)
-
-
-@contextlib.contextmanager
-def _evaluating(models: Sequence[PreTrainedModel]) -> Iterator[None]:
-    modes = [(module, module.training) for model in models for module in model.modules()]
-    try:
-        for model in models:
-            model.eval()
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    return load_language_model(model, dtype=dtype).to(device)
 
 
 def evaluate(
@@ -149,7 +135,7 @@ def evaluate(
     filler, rows = rows.flatten(), rows[: max(tokens // rows.shape[1], 1), :tokens]
     cells = recall_probes(tokenizer, filler, tasks, lengths, trials, seed)
 
-    with _evaluating(models):
+    with evaluating(*models):
         figures, scores = text_scores(models[0], rows, *models[1:]), []
         for each, name, prefix in zip(models, ("model", "teacher"), ("", "teacher_"), strict=False):
             recall = [

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..convert.workspace import identity
+from ..training.workspace import identity
 from .results import Evaluation
 
 

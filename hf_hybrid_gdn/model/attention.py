@@ -1,86 +1,117 @@
-"""The kept layers: each family's own attention and norm, with quicker ways to the same result on a GPU."""
+"""Steps in behind the teacher's attention module, where its queries, keys and values are finished.
 
-from typing import Any
+The module does all that is particular to its family, and then calls the function that its configuration names in
+Transformers' `AttentionInterface`: https://huggingface.co/docs/transformers/attention_interface
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
-from transformers.models.mistral.modeling_mistral import MistralAttention
-from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
-from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
-from transformers.utils.deprecation import deprecate_kwarg
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .configuration_hybrid_gdn import HybridGDNConfig
 from .fused import may_fuse_step
 
-
-class RMSNorm(LlamaRMSNorm):
-    """Llama's norm, rounded at the same points, in two GPU kernels rather than eight."""
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        if not hidden_states.is_cuda:
-            return super().forward(hidden_states)
-        normalised = F.rms_norm(hidden_states, self.weight.shape, None, self.variance_epsilon)
-        return self.weight * normalised.to(hidden_states.dtype)
+_INTERFACE = "hybrid_gdn"
+Rope: TypeAlias = tuple[Tensor, Tensor] | None
 
 
-class _KeptAttention(nn.Module):
-    """Where SDPA is asked for, a single token attends through kernels that split the cache among the GPU's cores."""
+@dataclass(frozen=True)
+class Heads:
+    """What an attention module is about to attend with.
 
-    def __init__(self, config: Any, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        if hasattr(self, "q_norm"):
-            self.q_norm, self.k_norm = (RMSNorm(config.head_dim, config.rms_norm_eps) for _ in "qk")
+    Attributes:
+        query: [B, H, T, D], after the family's norms and RoPE.
+        key, value: [B, KV, T, D], likewise.
+        scaling: The factor on the scores.
+        softcap: The bound on the scores, if the family has one.
+    """
 
-    def _can_step(self: Any, x: Tensor, mask: Tensor | None) -> bool:
-        if self.training or self.config._attn_implementation != "sdpa" or not may_fuse_step(self.config, x):
-            return False
-        return mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
-
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    def forward(
-        self: Any,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Tensor | None = None,
-        cache: Cache | None = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None]:
-        x, mask = hidden_states, attention_mask
-        if cache is None or not self._can_step(x, mask):
-            return super().forward(x, position_embeddings, mask, cache=cache, **kwargs)
-
-        from .attention_kernels import attend, rotate
-
-        shape = len(x), -1, 1, self.head_dim
-        q, k, v = self.q_proj(x).view(shape), self.k_proj(x).view(shape), self.v_proj(x).view(shape)
-        if hasattr(self, "q_norm"):
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = rotate(q, k, *position_embeddings)
-        keys, values = cache.update(k, v, self.layer_idx)
-        return self.o_proj(attend(q, keys, values, mask, self.scaling)), None
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scaling: float
+    softcap: float | None = None
 
 
-class KeptLlamaAttention(_KeptAttention, LlamaAttention):
-    pass
+class _Overlay:
+    """Another object, with a few attributes replaced."""
+
+    def __init__(self, base: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # copying and pickling ask for these before there is a base
+            raise AttributeError(name)
+        return getattr(self._base, name)
 
 
-class KeptMistralAttention(_KeptAttention, MistralAttention):
-    pass
+def family_of(module: nn.Module) -> ModuleType:
+    """The file that defines a module of the teacher's, with the functions that its family uses."""
+    return sys.modules[type(module).__module__]
 
 
-class KeptQwen2Attention(_KeptAttention, Qwen2Attention):
-    pass
+def output_projection(attention: nn.Module) -> nn.Linear:
+    """The linear map that an attention module ends with."""
+    for name in ("o_proj", "out_proj", "dense"):
+        if isinstance(projection := getattr(attention, name, None), nn.Linear):
+            return projection
+    raise ValueError(f"{type(attention).__name__} has no output projection, such as `o_proj`.")
 
 
-class KeptQwen3Attention(_KeptAttention, Qwen3Attention):
-    pass
+def undo_rope(heads: Heads, rope: Rope, attention: nn.Module) -> Heads:
+    """The heads as they were before RoPE, turned back by the function that `attention` turned them with."""
+    assert rope is not None
+    cos, sin = rope
+    # YaRN and LongRoPE stretch as they turn.
+    stretch = cos.square() + sin.square()
+    query, key = family_of(attention).apply_rotary_pos_emb(heads.query, heads.key, cos / stretch, -sin / stretch)
+    return dataclasses.replace(heads, query=query, key=key)
 
 
-ATTENTION = {
-    "llama": KeptLlamaAttention,
-    "mistral": KeptMistralAttention,
-    "qwen2": KeptQwen2Attention,
-    "qwen3": KeptQwen3Attention,
-}
+def intercept(attention: Any, config: HybridGDNConfig) -> None:
+    """Have `attention` attend through `_attend`. It then takes one more argument, `attend`."""
+    attention.config = _Overlay(config.teacher_config, _attn_implementation=_INTERFACE, hybrid=config, attend=_attend)
+
+
+def softmax_attention(
+    attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The implementation that the user chose. In place of SDPA, a single token splits the cache among a GPU's cores."""
+    config = attention.config.hybrid
+    implementation = config._attn_implementation
+    plain_mask = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
+    if implementation == "sdpa" and plain_mask and not attention.training and may_fuse_step(config, query[:, 0]):
+        from .attention_kernels import attend
+
+        return attend(query, key, value, mask, kwargs.get("scaling") or query.shape[-1] ** -0.5), None
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, family_of(attention).eager_attention_forward)
+    # Flash attention looks its own name up in the module's configuration.
+    return function(_Overlay(attention, config=config.teacher_config), query, key, value, mask, **kwargs)
+
+
+def _attend(
+    attention: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    attend: Callable[[Heads], Tensor] | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Softmax attention, or else `attend`, which must return [B, T, H, D]."""
+    if attend is None:
+        return softmax_attention(attention, query, key, value, attention_mask, **kwargs)
+    scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    return attend(Heads(query, key, value, scaling, kwargs.get("softcap"))), None
+
+
+# A process may hold several releases of this file, as remote code. Each model must reach the one that it was built by.
+AttentionInterface.register(_INTERFACE, lambda module, *args, **kwargs: module.config.attend(module, *args, **kwargs))

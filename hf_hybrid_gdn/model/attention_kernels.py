@@ -15,35 +15,6 @@ _PROGRAMS = 512
 _MOST_SPLITS = 32
 
 
-@triton.jit
-def _rotate(
-    Q: tl.tensor, K: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, Output: tl.tensor, angle_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-) -> None:  # fmt: skip
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    i = tl.arange(0, triton.next_power_of_2(SIZE))
-    used, first_half = i < SIZE, i < SIZE // 2
-    if head < HEADS:  # noqa: SIM108
-        source = Q + (row * HEADS + head) * SIZE
-    else:
-        source = K + (row * KV_HEADS + head - HEADS) * SIZE
-    x = tl.load(source + i, used).to(tl.float32)
-    partner = tl.load(source + tl.where(first_half, i + SIZE // 2, i - SIZE // 2), used).to(tl.float32)
-    cos, sin = tl.load(Cos + row * angle_stride + i, used), tl.load(Sin + row * angle_stride + i, used)
-    rotated = x * cos.to(tl.float32) + tl.where(first_half, -partner, partner) * sin.to(tl.float32)
-    tl.store(Output + (row * (HEADS + KV_HEADS) + head) * SIZE + i, rotated, used)
-
-
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """RoPE on `q` [B, H, 1, D] and `k` [B, KV, 1, D], by angles [B or 1, 1, D]."""
-    (batch, heads, _, size), kv_heads = q.shape, k.shape[1]
-    output = q.new_empty(batch, heads + kv_heads, 1, size)
-    inputs = [x.contiguous() for x in (q, k, cos, sin)]
-    with torch.cuda.device_of(q):
-        _rotate[(batch, heads + kv_heads)](*inputs, output, size * (len(cos) > 1), heads, kv_heads, size, num_warps=1)
-    return output[:, :heads], output[:, heads:]
-
-
 @triton.jit(do_not_specialize=["length", "span", "mask_stride"])
 def _attend_to_span(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Mask: tl.tensor, Sums: tl.tensor, Masses: tl.tensor,

@@ -1,15 +1,22 @@
 """Configuration of a hybrid of softmax attention and Gated DeltaNet layers."""
 
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.cache_utils import get_layer_types_and_kwargs
 
-FORMAT_VERSION = 1
+from .version_1 import DEFAULT_DEPTH, teacher_fields
+
+FORMAT_VERSION = 2
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 BACKENDS = ("auto", "fla", "chunked", "reference")
 READOUTS = ("plain", "orthogonal")
+# Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
+_NOT_INHERITED = ("_name_or_path", "architectures", "auto_map", "dtype", "quantization_config", "transformers_version")
+Value = TypeVar("Value")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -18,92 +25,163 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
 
 
+class _Shared(Generic[Value]):
+    """An attribute that is read from and written to `teacher_config`, so that the two cannot disagree.
+
+    `fallback` gives its value, from the student's configuration, for a family that lacks it.
+    """
+
+    def __init__(self, fallback: Callable[[Any], Any] = lambda config: None) -> None:
+        self.fallback = fallback
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, config: Any, owner: type | None = None) -> Value:
+        if config is None:
+            return self  # type: ignore[return-value]
+        value = getattr(config.teacher_config, self.name, None)
+        return self.fallback(config) if value is None else value
+
+    def __set__(self, config: Any, value: Value) -> None:
+        setattr(config.teacher_config, self.name, value)
+
+
 @strict
 class HybridGDNConfig(PreTrainedConfig):
-    """A Llama-style decoder in which `layer_types` says which layers are Gated DeltaNet.
+    """The teacher's decoder, in which `layer_types` says which layers' attention is replaced by Gated DeltaNet.
 
-    Fields that Llama's configuration also has mean the same here.
+    The fields that most families have, such as `hidden_size`, are attributes of this class too, and arguments to it.
 
     Args:
+        teacher_config: The configuration of the teacher's text model. It is copied. By default it is made from the
+            other arguments, for the family that `teacher_model_type` names: llama, mistral, qwen2 or qwen3.
         layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN).
             By default every fourth layer from layer 0 is full attention.
-        teacher_model_type: The family whose attention the kept layers compute.
         teacher_name_or_path: The model this one was converted from.
         teacher_revision: Its commit on the Hub, if that is known.
         conv_kernel_size: Width of the GDN layers' causal convolution.
         window: If set, GDN layers attend exactly to this many recent tokens, and the recurrence carries the rest.
         window_sinks: How many of a document's first tokens stay in the window.
+        layers_without_rope: Layers whose queries and keys carry no rotation for the recurrence to undo.
         window_only: Switch the recurrence off and leave only the window, for ablations.
         readout: `"plain"`, or `"orthogonal"` to read the state through Newton-Schulz steps. Read on every call.
         readout_fade: How far, from 0 to 1, the orthogonal read has been faded into the plain one.
-        recurrence_backend: `"auto"`, `"fla"`, `"chunked"` or `"reference"`. Read on every call.
+        recurrence_backend: `"auto"`, `"fla"`, `"chunked"` or `"reference"`. Read on every call, and never saved.
         format_version: Version of the checkpoint format.
+
+    Example:
+        >>> from transformers import Qwen3Config
+        >>> HybridGDNConfig(teacher_config=Qwen3Config(num_hidden_layers=8)).kept_layers
+        [0, 4]
     """
 
     model_type = "hybrid_gdn"
-    keys_to_ignore_at_inference = ["cache", "past_key_values"]
+    keys_to_ignore_at_inference = ["cache", "past_key_values", "router_logits"]
 
-    vocab_size: int = 49152
-    hidden_size: int = 576
-    intermediate_size: int = 1536
-    num_hidden_layers: int = 30
-    num_attention_heads: int = 9
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    hidden_act: str = "silu"
-    max_position_embeddings: int = 8192
-    initializer_range: float = 0.02
-    rms_norm_eps: float = 1e-6
-    use_cache: bool = True
-    tie_word_embeddings: bool = False
-    rope_parameters: dict | None = None
-    attention_bias: bool = False
-    attention_dropout: float | int = 0.0
-    mlp_bias: bool = False
-    sliding_window: int | None = None
-    pad_token_id: int | None = None
-    bos_token_id: int | None = None
-    eos_token_id: int | list[int] | None = None
-
+    # Not `text_config`: under that name, Transformers' caches would follow the teacher's `layer_types`.
+    teacher_config: Any = None
     layer_types: list[str] | None = None
-    teacher_model_type: str = "llama"
     teacher_name_or_path: str | None = None
     teacher_revision: str | None = None
     conv_kernel_size: int = 4
     window: int | None = None
     window_sinks: int = 4
+    layers_without_rope: list[int] | None = None
     window_only: bool = False
     readout: str = "plain"
     readout_fade: float | int = 0.0
     recurrence_backend: str = "auto"
+    use_cache: bool = True
     format_version: int = FORMAT_VERSION
+
+    vocab_size = _Shared[int]()
+    hidden_size = _Shared[int]()
+    intermediate_size = _Shared[int](lambda config: 4 * config.hidden_size)
+    num_hidden_layers = _Shared[int]()
+    num_attention_heads = _Shared[int]()
+    num_key_value_heads = _Shared[int](lambda config: config.num_attention_heads)
+    head_dim = _Shared[int](lambda config: config.hidden_size // config.num_attention_heads)
+    hidden_act = _Shared[str | None]()
+    max_position_embeddings = _Shared[int]()
+    initializer_range = _Shared[float](lambda config: 0.02)
+    rms_norm_eps = _Shared[float](lambda config: 1e-6)
+    tie_word_embeddings = _Shared[bool](lambda config: False)
+    rope_parameters = _Shared[dict[str, Any]](lambda config: {})
+    attention_bias = _Shared[bool](lambda config: False)
+    attention_dropout = _Shared[float](lambda config: 0.0)
+    mlp_bias = _Shared[bool](lambda config: False)
+    sliding_window = _Shared[int | None]()
+    output_router_logits = _Shared[bool](lambda config: False)
+    router_aux_loss_coef = _Shared[float](lambda config: 0.0)
+    pad_token_id = _Shared[int | None]()
+    bos_token_id = _Shared[int | None]()
+    eos_token_id = _Shared[int | list[int] | None]()
+    _attn_implementation_internal = _Shared[str | None]()
+    _experts_implementation_internal = _Shared[str | None]()
 
     def __post_init__(self, **kwargs: Any) -> None:
         _check_format(self.format_version)
-        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
-        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        if self.layer_types is None:
-            self.layer_types = [LINEAR if i % 4 else FULL for i in range(self.num_hidden_layers)]
-        for layer_type in self.layer_types:
+        self.format_version = FORMAT_VERSION
+        for layer_type in self.layer_types or []:
             check_choice("layer type", layer_type, (FULL, SLIDING, LINEAR))
-        check_choice("teacher_model_type", self.teacher_model_type, FAMILIES)
+
+        shared = {name: kwargs.pop(name) for name in (*_SHARED, "rope_theta", "rope_scaling") if name in kwargs}
+        family = kwargs.pop("teacher_model_type", "llama")
+        if self.teacher_config is None:
+            if self.layer_types is None:
+                self.layer_types = _every_fourth([FULL] * shared.get("num_hidden_layers", DEFAULT_DEPTH))
+            fields = teacher_fields(family, shared, self.layer_types)
+        elif isinstance(self.teacher_config, PreTrainedConfig):
+            fields = self.teacher_config.to_dict() | shared
+        else:
+            fields = self.teacher_config | shared
+        inherited = {name: copy.deepcopy(value) for name, value in fields.items() if name not in _NOT_INHERITED}
+        self.teacher_config = AutoConfig.for_model(**inherited)
+
+        if self.layer_types is None:
+            self.layer_types = _every_fourth(attention_types(self.teacher_config))
+        if SLIDING in self.layer_types and self.sliding_window is None:
+            raise ValueError("`layer_types` has sliding_attention layers: set `sliding_window` too.")
+        self._check_mixers()
+        super().__post_init__(**kwargs)
+
+    def _check_mixers(self) -> None:
         check_choice("recurrence_backend", self.recurrence_backend, BACKENDS)
         check_choice("readout", self.readout, READOUTS)
         if not 0 <= self.readout_fade <= 1:
             raise ValueError(f"`readout_fade` is a share from 0 to 1, not {self.readout_fade}.")
-        if SLIDING in self.layer_types and self.sliding_window is None:
-            raise ValueError("`layer_types` has sliding_attention layers: set `sliding_window` too.")
         if self.window is not None and min(self.window, self.window_sinks) < 1:
             raise ValueError("`window` and `window_sinks` must be at least 1. For pure GDN layers set window=None.")
         if self.window_only and self.window is None:
             raise ValueError("`window_only` leaves only the window: set `window` too.")
-        super().__post_init__(**kwargs)
+
+    def convert_rope_params_to_dict(self, **kwargs: Any) -> dict[str, Any]:
+        """The teacher's configuration has done this, in its family's way."""
+        return kwargs
+
+    def validate_rope(self) -> None:
+        """The teacher's configuration has done this, against its own `layer_types`."""
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # A later format may change a field's type, and that error would come first and say nothing useful.
         _check_format(config_dict.get("format_version", FORMAT_VERSION))
         return super().from_dict(config_dict, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Each field stands once: the shared ones at the top, where tools look for them, and the rest nested."""
+        fields = super().to_dict()
+        nested = {name: value for name, value in fields["teacher_config"].items() if name not in _NOT_INHERITED}
+        shared = {name: nested.pop(name) for name in _SHARED if name in nested}
+        # It belongs to a process and its hardware, and changes no result.
+        del fields["recurrence_backend"]
+        return fields | shared | {"teacher_config": nested, "teacher_model_type": self.teacher_model_type}
+
+    @property
+    def teacher_model_type(self) -> str:
+        """The family whose decoder this model runs."""
+        return self.teacher_config.model_type
 
     @property
     def number_of_conv_states(self) -> int:
@@ -120,6 +198,18 @@ class HybridGDNConfig(PreTrainedConfig):
     def kept_layers(self) -> list[int]:
         """Indices of the layers that are softmax attention."""
         return [i for i, layer_type in enumerate(self.layer_types or []) if layer_type != LINEAR]
+
+
+_SHARED = [name for name, value in vars(HybridGDNConfig).items() if isinstance(value, _Shared) and name[0] != "_"]
+
+
+def attention_types(teacher_config: PreTrainedConfig) -> list[str]:
+    """The type of each of a teacher's layers, as Transformers' caches take it."""
+    return list(get_layer_types_and_kwargs(teacher_config)[0])
+
+
+def _every_fourth(layer_types: list[str]) -> list[str]:
+    return [LINEAR if kind == FULL and i % 4 else kind for i, kind in enumerate(layer_types)]
 
 
 def _check_format(version: int) -> None:

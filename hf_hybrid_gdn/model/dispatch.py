@@ -31,8 +31,8 @@ def _fla_ops() -> ModuleType | None:
 def _fla_refuses_backward() -> bool:
     try:
         from fla.utils import IS_NVIDIA_HOPPER, TRITON_ABOVE_3_4_0, TRITON_ABOVE_3_7_1
-    except ImportError:
-        return True
+    except ImportError:  # a release that has dropped these flags no longer checks them
+        return False
     return IS_NVIDIA_HOPPER and TRITON_ABOVE_3_4_0 and not TRITON_ABOVE_3_7_1
 
 

@@ -1,13 +1,18 @@
 """Says when a layer may use fused GPU kernels in place of its PyTorch modules."""
 
 import functools
+import subprocess
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import output_capturing
 
 from .configuration_hybrid_gdn import HybridGDNConfig
 
 LARGEST_HEAD = 128
+# Where the hooks come from that change no result: those that wire a block up, and those that Transformers leaves in
+# place after `output_hidden_states`.
+_OWN_HOOKS = (f"{__package__}.blocks", output_capturing.__name__)
 
 
 @functools.cache
@@ -17,7 +22,8 @@ def triton_runs() -> bool:
         import triton
 
         triton.runtime.driver.active.get_current_target()
-    except Exception:  # each missing piece raises an error of another kind
+    # No Triton; no GPU or no compiler; no libcuda; a compiler that cannot be started, or that fails.
+    except (ImportError, RuntimeError, AssertionError, OSError, subprocess.CalledProcessError):
         return False
     return True
 
@@ -27,7 +33,7 @@ def may_fuse(config: HybridGDNConfig, x: Tensor) -> bool:
     if not x.is_cuda or torch.compiler.is_compiling() or config.recurrence_backend not in ("auto", "fla"):
         return False
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else x.dtype
-    return dtype.itemsize == 2 and x.dtype != torch.float64 and (config.head_dim or 0) <= LARGEST_HEAD and triton_runs()
+    return dtype.itemsize == 2 and x.dtype != torch.float64 and config.head_dim <= LARGEST_HEAD and triton_runs()
 
 
 def may_fuse_step(config: HybridGDNConfig, x: Tensor) -> bool:
@@ -38,8 +44,7 @@ def may_fuse_step(config: HybridGDNConfig, x: Tensor) -> bool:
 def is_watched(module: nn.Module) -> bool:
     """Whether a call of `module` does more than its class says: it has hooks, or is offloaded."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    # Transformers leaves its own hooks in place after `output_hidden_states`. They do nothing unless asked again.
-    return "forward" in vars(module) or any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+    return "forward" in vars(module) or any(getattr(hook, "__module__", None) not in _OWN_HOOKS for hook in hooks)
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:

@@ -1,7 +1,5 @@
 """The Gated DeltaNet layer, in Qwen3.5's parameterisation."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,39 +8,12 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from .configuration_hybrid_gdn import HybridGDNConfig
-from .dispatch import fla_convolution, gated_delta_rule, has_fla
+from .dispatch import fla_convolution, has_fla
 from .fused import is_plain, may_fuse, may_fuse_step
 from .layout import TokenLayout
 from .memory import LayerMemory
+from .mixer import Decay, GatedRMSNorm, RecurrentMixer, Role
 from .recurrence import widened
-
-
-def inverse_softplus(x: Tensor) -> Tensor:
-    return x + torch.log(-torch.expm1(-x))
-
-
-class Decay(nn.Module):
-    """g = -exp(A_log) * softplus(a + dt_bias), with parameters that never drop below fp32."""
-
-    def __init__(self, heads: int) -> None:
-        super().__init__()
-        self.A_log = nn.Parameter(torch.empty(heads, dtype=torch.float32))
-        self.dt_bias = nn.Parameter(torch.empty(heads, dtype=torch.float32))
-
-    def starting_values(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
-        """exp(A_log) uniform in (0, 16]; softplus(dt_bias) log-uniform in [0.001, 0.1]."""
-        rate, step = torch.rand(2, len(self.A_log), generator=generator, dtype=torch.float32)
-        return {"A_log": (16 * (1 - rate)).log(), "dt_bias": inverse_softplus(0.001 * (step * math.log(100)).exp())}
-
-    def forward(self, a: Tensor) -> Tensor:
-        return -widened(self.A_log).exp() * F.softplus(widened(a) + self.dt_bias)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Decay":
-        def never_half(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if result.dtype.itemsize < tensor.dtype.itemsize == 4 else result
-
-        return super()._apply(never_half, recurse)
 
 
 class CausalConvolution(nn.Module):
@@ -69,56 +40,6 @@ class CausalConvolution(nn.Module):
         return (widened(taps) * self.weight[:, 0]).sum(-1).to(stream.dtype)
 
 
-class GatedRMSNorm(nn.Module):
-    """RMSNorm(x) * SiLU(gate), with one weight shared by the heads."""
-
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
-
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps) * F.silu(gate)
-
-
-class RecurrentMixer(nn.Module):
-    """What the pure and the windowed layer share: the gates, the recurrence and its gated read."""
-
-    def __init__(self, config: HybridGDNConfig, layer_idx: int) -> None:
-        super().__init__()
-        assert config.head_dim is not None
-        self.config, self.layer_idx = config, layer_idx
-        self.heads, self.head_dim = config.num_attention_heads, config.head_dim
-        self.a_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
-        self.b_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
-        self.g_proj = nn.Linear(config.hidden_size, self.heads * self.head_dim, bias=False)
-        # Trainer exempts names that contain "bias" from weight decay, which would erode A_log.
-        self.decay_bias = Decay(self.heads)
-        self.norm = GatedRMSNorm(self.head_dim, config.rms_norm_eps)
-        self.last_backend: str | None = None
-
-    def split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_dim))
-
-    def recur(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, layout: TokenLayout, memory: LayerMemory
-    ) -> Tensor:
-        """Write `k` and `v` to the state and read it with `q`, all [B, T, H, D], before the norm."""
-        g, beta = layout.gates(self.decay_bias(self.a_proj(x)), beta)
-        output, states, self.last_backend = gated_delta_rule(
-            (q, k, v, g, beta),
-            memory.state,
-            self.config.recurrence_backend,
-            memory.rollback,
-            self.config.orthogonal_share,
-        )
-        memory.store(states)
-        return output
-
-    def gate(self, x: Tensor, read: Tensor) -> Tensor:
-        return self.norm(read, self.split_heads(self.g_proj(x)))
-
-
 class GatedDeltaNet(RecurrentMixer):
     """A token mixer with a fixed-size state: no biases, no RoPE, one key and value head per query head."""
 
@@ -130,6 +51,13 @@ class GatedDeltaNet(RecurrentMixer):
         self.v_proj = nn.Linear(config.hidden_size, inner, bias=False)
         self.o_proj = nn.Linear(inner, config.hidden_size, bias=False)
         self.conv1d = CausalConvolution(3 * inner, config.conv_kernel_size)
+        self.roles |= {
+            "q_proj.weight": Role.INPUT_PROJECTION,
+            "k_proj.weight": Role.INPUT_PROJECTION,
+            "v_proj.weight": Role.INPUT_PROJECTION,
+            "o_proj.weight": Role.OUTPUT_PROJECTION,
+            "conv1d.weight": Role.CONVOLUTION,
+        }
 
     def _convolve(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> list[Tensor]:
         """q, k and v, each [B, T, H * D], after the convolution and SiLU."""

@@ -1,96 +1,62 @@
-"""A decoder whose layers are the teacher's softmax attention or Gated DeltaNet, as `config.layer_types` says."""
+"""The teacher's own decoder, with Gated DeltaNet in place of attention where `config.layer_types` says so."""
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, CompileConfig, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import MODEL_MAPPING, Cache, CompileConfig, DynamicCache, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding
 from transformers.utils import cached_file, can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
-from transformers.utils.output_capturing import capture_outputs
 
-from .attention import ATTENTION, RMSNorm
-from .configuration_hybrid_gdn import LINEAR, HybridGDNConfig
-from .gated_delta_net import CausalConvolution, Decay, GatedDeltaNet, RecurrentMixer
-from .layout import TokenLayout
+from .adoption import Adopter
+from .attention import family_of
+from .blocks import use_fast_norms, wire_block
+from .configuration_hybrid_gdn import HybridGDNConfig
 from .masks import flash_boundaries, prepare_masks
 from .memory import fit_cache
+from .mixer import RecurrentMixer
+from .package import package_module
 from .replay import StepReplay, can_replay
-from .window import HeadMap, WindowedGatedDeltaNet
+from .version_1 import accepts_objective
+from .window_attention import soft_capped
 
 REPORT_NAME = "conversion_report.json"
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+_OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
-def make_mixer(config: HybridGDNConfig, layer_idx: int) -> GatedDeltaNet | WindowedGatedDeltaNet:
-    return GatedDeltaNet(config, layer_idx) if config.window is None else WindowedGatedDeltaNet(config, layer_idx)
-
-
-class HybridGDNDecoderLayer(GradientCheckpointingLayer):
-    """A pre-norm block with either `self_attn` or `linear_attn`."""
-
-    def __init__(self, config: HybridGDNConfig, layer_idx: int) -> None:
-        super().__init__()
-        assert config.layer_types is not None
-        self.layer_type = config.layer_types[layer_idx]
-        if self.layer_type == LINEAR:
-            self.linear_attn = make_mixer(config, layer_idx)
-        else:
-            self.self_attn = ATTENTION[config.teacher_model_type](config, layer_idx)
-        self.mlp = LlamaMLP(config)
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-
-    def feed_forward(self, hidden_states: Tensor) -> Tensor:
-        return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Tensor | None = None,
-        layout: TokenLayout | None = None,
-        cache: Cache | None = None,
-        mixer_loss: Callable[[Tensor], Tensor] | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        """The block's output or, for distillation, `mixer_loss` of its token mixer's."""
-        x = self.input_layernorm(hidden_states)
-        if self.layer_type == LINEAR:
-            mixed = self.linear_attn(x, position_embeddings=position_embeddings, layout=layout, cache=cache)
-        else:
-            mixed, _ = self.self_attn(x, position_embeddings, attention_mask, cache=cache, **kwargs)
-        return self.feed_forward(hidden_states + mixed) if mixer_loss is None else mixer_loss(mixed)
+def decoder_class(config: HybridGDNConfig) -> type[PreTrainedModel]:
+    """The class of the teacher's decoder, such as `LlamaModel`."""
+    return MODEL_MAPPING[type(config.teacher_config)]
 
 
 class HybridGDNPreTrainedModel(PreTrainedModel):
     config: HybridGDNConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
-    _no_split_modules = ["HybridGDNDecoderLayer"]
-    _skip_keys_device_placement = ["cache"]
+    _skip_keys_device_placement = ["cache", "mixer"]
     _keep_in_fp32_modules_strict = ["A_log", "dt_bias"]
     _supports_flash_attn = True
     _supports_sdpa = True
     _can_compile_fullgraph = True
-    _can_record_outputs = {"hidden_states": HybridGDNDecoderLayer, "attentions": list(ATTENTION.values())}
 
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, CausalConvolution | Decay | HeadMap):
-            for name, value in module.starting_values().items():
-                init.copy_(getattr(module, name), value)
+    def __init__(self, config: HybridGDNConfig) -> None:
+        # Gemma 2, for one, caps its scores, which SDPA cannot do.
+        self._supports_sdpa = decoder_class(config)._supports_sdpa
+        super().__init__(config)
+
+    def _grouped_mm_can_dispatch(self) -> bool:
+        """Leave the choice of the experts' implementation to the teacher's decoder, which checks it."""
+        return decoder_class(self.config)._can_set_experts_implementation() or super()._grouped_mm_can_dispatch()
 
     @property
     def last_backend(self) -> str | None:
@@ -109,30 +75,55 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
             "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
             "AutoModelForCausalLM": "modeling_hybrid_gdn.HybridGDNForCausalLM",
         }
-        # FSDP swaps in a class of its own, whose source Transformers would save in place of this file.
-        kind = type(self)
-        self.__class__ = kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind
+        # Transformers saves the source of the model's class. For a subclass, a user's or the one that FSDP swaps in,
+        # that would leave out the files that `auto_map` names.
+        own_class = type(self)
+        self.__class__ = next(kind for kind in own_class.__mro__ if kind.__module__ == __name__)
         try:
             PreTrainedModel.save_pretrained(self, save_directory, *args, **kwargs)
         finally:
-            self.__class__ = kind
+            self.__class__ = own_class
 
 
-class HybridGDNModel(HybridGDNPreTrainedModel):
-    """The decoder without a language-modelling head."""
+class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
+    """The decoder without a language-modelling head. Its parts are the teacher's, under the teacher's names.
+
+    Example:
+        >>> model = HybridGDNModel(HybridGDNConfig(num_hidden_layers=2, vocab_size=100))
+        >>> model(torch.tensor([[1, 2, 3]])).last_hidden_state.shape
+        torch.Size([1, 3, 576])
+    """
+
+    layers: Any
+    post_init: Callable[[], None]
 
     def __init__(self, config: HybridGDNConfig) -> None:
         super().__init__(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers: Any = nn.ModuleList(HybridGDNDecoderLayer(config, i) for i in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.rotary_emb = LlamaRotaryEmbedding(config)
+        self.adopt(decoder_class(config)(config.teacher_config))
+        use_fast_norms(self)
+        for layer_idx, block in enumerate(self.layers):
+            wire_block(block, config, layer_idx)
+        self._no_split_modules = [type(block).__name__ for block in self.layers]
+        self._keep_in_fp32_modules = self.adopted._keep_in_fp32_modules
         self.gradient_checkpointing = False
         self.post_init()
 
+    def _init_weights(self, module: Any) -> None:
+        if hasattr(module, "starting_values"):
+            for name, value in module.starting_values().items():
+                init.copy_(getattr(module, name), value)
+        else:
+            self.adopted._init_weights(module)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.adopted.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.adopted.set_input_embeddings(value)
+
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @can_return_tuple
     @merge_with_config_defaults
-    @capture_outputs
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -145,36 +136,43 @@ class HybridGDNModel(HybridGDNPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
-        hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if inputs_embeds is None:
+            inputs_embeds = self.get_input_embeddings()(input_ids)
         if cache is not None:
             fit_cache(cache, self.config)
         masks, layout, position_ids = prepare_masks(
-            self.config, hidden_states, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache
+            self.config, inputs_embeds, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache
         )
-        kwargs |= flash_boundaries(self.config, layout)
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
 
-        position_embeddings = self.rotary_emb(hidden_states, position_ids)
-        for layer, layer_type in zip(self.layers, self.config.layer_types or [], strict=True):
-            hidden_states = layer(
-                hidden_states,
-                position_embeddings=position_embeddings,
-                attention_mask=None if layer_type == LINEAR else masks[layer_type],
-                layout=layout,
-                cache=cache,
-                position_ids=position_ids,
-                **kwargs,
-            )
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache if use_cache else None)
+        for name in _OUTPUT_OPTIONS:
+            if kwargs.get(name) is None and getattr(self.config, name):
+                kwargs[name] = getattr(self.config, name)
+        return self.adopted.forward(
+            inputs_embeds=inputs_embeds,
+            # Given a 4D mask, every family skips building its own. Each block then picks its real one from `masks`.
+            attention_mask=inputs_embeds.new_empty(0, 0, 0, 0),
+            position_ids=position_ids,
+            cache=cache,
+            use_cache=bool(use_cache),
+            return_dict=True,
+            masks=masks,
+            layout=layout,
+            **kwargs | flash_boundaries(self.config, layout),
+        )
 
 
 class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
-    """A hybrid language model.
+    """A hybrid language model. Make one with `from_teacher`, and load it as any other.
 
     Attributes:
         conversion_report: What `from_teacher` measured, or None. Saved and loaded with the weights.
         teacher_tokenizer: The tokenizer that `from_teacher` found, or None. Saved with the weights.
+
+    Example:
+        >>> student = HybridGDNForCausalLM.from_pretrained("out")  # doctest: +SKIP
+        >>> student.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20)  # doctest: +SKIP
     """
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -188,13 +186,60 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         self.post_init()
 
     @classmethod
-    def from_teacher(cls, teacher: str | os.PathLike | PreTrainedModel, **options: Any) -> "HybridGDNForCausalLM":
-        """Convert a pretrained Transformer. `hf_hybrid_gdn.convert.convert` describes the options."""
-        try:
-            from hf_hybrid_gdn.convert import convert
-        except ImportError as error:
-            raise ImportError("Converting a teacher needs the hf-hybrid-gdn package: install it first.") from error
-        return convert(teacher, **options)
+    def from_teacher(
+        cls,
+        teacher: str | os.PathLike | PreTrainedModel,
+        *,
+        keep: float | Sequence[int] = 0.25,
+        window: int | None = None,
+        calibration: Any = None,
+        recipe: Any = "auto",
+        init: Literal["taylor", "taylor_only", "align_only", "zero_gate", "small_gate", "copy"] = "taylor",
+        selection: Literal["kl", "uniform", "ppl", "ga_s2"] = "kl",
+        readout: Literal["plain", "orthogonal"] = "plain",
+        tokenizer: Any = None,
+        seed: int = 0,
+        device: str | int | torch.device | None = None,
+        output_device: str | int | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        workspace: str | os.PathLike | None = None,
+        distributed: bool = True,
+        progress: bool = True,
+    ) -> Self:
+        """Convert a pretrained Transformer. A teacher that the student cannot reproduce is refused, with the reason.
+
+        Args:
+            teacher: A Hub id, a folder, or a loaded model, which is left unchanged.
+            keep: The share of layers that stay softmax, rounded up, or a list of their indices.
+            window: If set, converted layers also attend exactly to this many recent tokens and to the first four.
+            calibration: A file or folder, a Hub dataset id, a Dataset, a list of strings, or a [n, T] tensor of
+                token ids. By default the teacher writes its own text.
+            recipe: "quick", "standard", "paper" or a `Recipe`. "auto" is "standard" on CUDA and "quick" elsewhere.
+            init: How the new layers start. All but "taylor" are ablations.
+            selection: How the layers to keep are chosen. Not used if `keep` is a list.
+            readout: "orthogonal" reads the GDN layers' states through Newton-Schulz steps.
+            tokenizer: A tokenizer or its name. By default the teacher's.
+            seed: The same seed gives the same student on the same hardware and libraries.
+            device: Where to work. By default CUDA if there is one.
+            output_device: Where the student ends up. By default `device` or, if it does not fit there, the CPU.
+            dtype: The student's precision. By default the teacher's, or fp32 on a CPU for a teacher given by name.
+            revision: The teacher's branch, tag or commit on the Hub.
+            token: A Hub token, for a private or gated teacher. By default the one you are logged in with.
+            workspace: A folder in which to keep the text and each finished layer, for a later call to go on from.
+            distributed: Under `torchrun`, divide the layers among the ranks, all of which must make this call.
+            progress: Whether to show progress bars.
+
+        Example:
+            >>> student = HybridGDNForCausalLM.from_teacher("ibm-granite/granite-4.0-350m", window=64)  # doctest: +SKIP
+            >>> student.save_pretrained("out")  # doctest: +SKIP
+        """
+        arguments = {name: value for name, value in locals().items() if name not in ("cls", "teacher")}
+        pipeline = package_module("convert.pipeline")
+        if pipeline is None:
+            raise ImportError("Converting a teacher needs the hf-hybrid-gdn package: install it first.")
+        return pipeline.run_conversion(cls, teacher, pipeline.Options(**arguments))
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -210,49 +255,72 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
                 model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
         return loaded
 
-    def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
-        """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""
-        if compile_config is None and can_replay(self):
-            return StepReplay(self)
-        return super().get_compiled_call(compile_config)
-
     def save_report(self, folder: Path) -> None:
         """Write the report and, where the package is installed, the model card."""
         if self.conversion_report is not None:
             partial = folder / f".{REPORT_NAME}.partial"
             partial.write_text(json.dumps(self.conversion_report, indent=1), encoding="utf-8")
             partial.replace(folder / REPORT_NAME)
-        try:
-            from hf_hybrid_gdn.publish.card import write_card
-        except ImportError:
-            return
-        write_card(self, folder)
+        if (card := package_module("publish.card")) is not None:
+            card.write_card(self, folder)
 
     def save_pretrained(
         self, save_directory: str | os.PathLike, is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:
-        folder, saving = Path(save_directory), self.should_save_on_this_rank(is_main_process)
+        """As in Transformers, with the model's code, the tokenizer, the report and a card."""
+        folder = Path(save_directory)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
         push = kwargs.pop("push_to_hub", False)
         destination = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
-        if saving:
-            if self.teacher_tokenizer is not None:
-                self.teacher_tokenizer.save_pretrained(folder)
-            self.save_report(folder)
-        if saving and push:
+        if not self.should_save_on_this_rank(is_main_process):
+            return
+        if self.teacher_tokenizer is not None:
+            self.teacher_tokenizer.save_pretrained(folder)
+        self.save_report(folder)
+        if push:
             repo_id = destination.pop("repo_id", folder.name)
             self.push_to_hub(repo_id, max_shard_size=kwargs.get("max_shard_size"), **destination)
 
     def push_to_hub(self, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any) -> Any:
         """Upload the weights, code, tokenizer, report and card in one commit. The options are Transformers' own."""
-        try:
-            from hf_hybrid_gdn.publish.hub import push_model
-        except ImportError:
-            return super().push_to_hub(repo_id, max_shard_size=max_shard_size or "50GB", **options)
-        return push_model(self, repo_id, max_shard_size or "50GB", **options)
+        max_shard_size = max_shard_size or "50GB"
+        if (hub := package_module("publish.hub")) is None:
+            return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
+        return hub.push_model(self, repo_id, max_shard_size, **options)
 
+    def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
+        """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""
+        if compile_config is None and can_replay(self):
+            return StepReplay(self)
+        return super().get_compiled_call(compile_config)
+
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        next_sequence_length: int | None = None,
+        cache: Cache | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        # Beyond this length Phi-3's LongRoPE turns by other angles, so its `generate` reads the text again.
+        switch = getattr(self.config.teacher_config, "original_max_position_embeddings", None)
+        long_rope = self.config.rope_parameters.get("rope_type") == "longrope"
+        if long_rope and switch and cache is not None and cache.get_seq_length() <= switch < input_ids.shape[1]:
+            cache = None
+            next_sequence_length = None
+        return super().prepare_inputs_for_generation(
+            input_ids, next_sequence_length, cache, attention_mask, inputs_embeds, **kwargs
+        )
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """The logits for the decoder's last hidden states, scaled and capped as the teacher's are."""
+        return scale_logits(self.lm_head(hidden_states), self.config)
+
+    @accepts_objective
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     @can_return_tuple
     def forward(
@@ -264,13 +332,9 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int | torch.Tensor = 0,
-        objective: Callable[[nn.Module], Tensor] | None = None,
+        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
-        """With `objective`, the loss is that function of this model: a trainer's own pass, seen by DDP and FSDP."""
-        if objective is not None:
-            return CausalLMOutputWithPast(loss=objective(self))
+    ) -> CausalLMOutputWithPast | MoeCausalLMOutputWithPast:
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -278,19 +342,36 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
             cache=cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
+            return_dict=True,
             **kwargs,
         )
-        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
+        logits = self.logits(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
-            cache=outputs.cache,
-            hidden_states=outputs.hidden_states,
-            attentions=outputs.attentions,
+        results = {name: outputs.get(name) for name in ("cache", "hidden_states", "attentions")}
+        router_logits = outputs.get("router_logits")
+        if not router_logits:
+            return CausalLMOutputWithPast(loss=loss, logits=logits, **results)
+
+        balance = family_of(self.model.adopted).load_balancing_loss_func
+        experts_per_token = self.config.teacher_config.num_experts_per_tok
+        aux_loss = balance(router_logits, router_logits[0].shape[-1], experts_per_token, attention_mask)
+        if loss is not None:
+            loss = loss + self.config.router_aux_loss_coef * aux_loss.to(loss.device)
+        return MoeCausalLMOutputWithPast(
+            loss=loss, aux_loss=aux_loss, logits=logits, router_logits=router_logits, **results
         )
+
+
+def scale_logits(logits: Tensor, config: HybridGDNConfig) -> Tensor:
+    """What families do after their language-modelling head: Cohere multiplies, Granite divides and Gemma caps."""
+    teacher_config = config.teacher_config
+    if (factor := getattr(teacher_config, "logit_scale", None)) is not None:
+        logits = logits * factor
+    if (divisor := getattr(teacher_config, "logits_scaling", None)) is not None:
+        logits = logits / divisor
+    return soft_capped(logits, getattr(teacher_config, "final_logit_softcapping", None))
 
 
 HybridGDNModel.register_for_auto_class("AutoModel")

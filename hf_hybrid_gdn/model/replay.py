@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -16,17 +16,30 @@ from .fused import is_watched, may_fuse
 _RECORDING = threading.Lock()
 
 
+def _rope_follows_the_length(rope_parameters: dict[str, Any]) -> bool:
+    by_layer_type = [each for each in rope_parameters.values() if isinstance(each, dict)]
+    kinds = [each.get("rope_type", "default") for each in by_layer_type or [rope_parameters]]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
+
+
+def has_experts(model: nn.Module) -> bool:
+    """Whether tokens are routed among experts, which may wait for the device and so cannot be recorded."""
+    return any(name.rpartition(".")[2] == "experts" for name, _ in model.named_modules())
+
+
 def can_replay(model: PreTrainedModel) -> bool:
     """Whether a decoding step is the same kernels on the same memory every time."""
-    config, device, rope = model.config, model.device, model.config.rope_parameters["rope_type"]
+    config = model.config
     return (
         may_fuse(config, model.get_input_embeddings().weight)
         and config._attn_implementation == "sdpa"
-        # These branch on the position, in Python.
-        and not (SLIDING in config.layer_types or "dynamic" in rope or rope == "longrope")
+        # These two branch on the position, in Python.
+        and SLIDING not in config.layer_types
+        and not _rope_follows_the_length(config.rope_parameters)
+        and not has_experts(model)
         and getattr(model, "hf_quantizer", None) is None
         and not any(module.training or is_watched(module) for module in model.modules())
-        and all(type(p) is torch.nn.Parameter and p.device == device for p in model.parameters())
+        and all(type(p) is nn.Parameter and p.device == model.device for p in model.parameters())
     )
 
 

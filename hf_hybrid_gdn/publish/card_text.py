@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..convert.options import kept_count
-from ..convert.origin import is_repo_id
 from ..convert.recipe import RECIPES, Recipe
 from ..evaluate import Evaluation
+from ..teachers.origin import is_repo_id
+from ..teachers.wrapping import convertible_layers
 from .markdown import code, table, text
 
 _DEFAULTS = {"init": "taylor", "selection": "kl", "window": None, "seed": 0, "readout": "plain"}
@@ -63,6 +64,7 @@ def results(evaluation: Evaluation | None, report: dict[str, Any], exported: boo
 
 
 def _keep(report: dict[str, Any], layers: int) -> float | list[int]:
+    """A `keep` that gives the same number of layers, of the `layers` that could be converted."""
     kept = report["selection"]["kept"]
     if report["selection"]["policy"] == "list":
         return kept
@@ -92,7 +94,7 @@ def _command(report: dict[str, Any], layers: int) -> str:
 
 
 def making(config: Any, report: dict[str, Any], plots: dict[str, str]) -> str:
-    parts = ["## How it was made", _command(report, config.num_hidden_layers)]
+    parts = ["## How it was made", _command(report, max(len(convertible_layers(config)), 1))]
     if calibration := report.get("calibration"):
         source = "written by the teacher" if calibration["source"] == "teacher" else "of text that its maker chose"
         parts.append(text(f"It was calibrated on {calibration['tokens']:,} tokens {source}, on {report['device']}."))
@@ -106,10 +108,12 @@ def making(config: Any, report: dict[str, Any], plots: dict[str, str]) -> str:
 
 def limits(config: Any, report: dict[str, Any], caveats: Sequence[str]) -> str:
     licence = report.get("teacher", {}).get("license")
+    left_out = ", ".join(report.get("teacher", {}).get("left_out", []))
     items = [
         "A student only approximates its teacher. Recall over long contexts can be lost while perplexity looks fine.",
         "It inherits its teacher's faults. Whether safety training survives conversion has not been measured.",
         f"The teacher's licence applies{f': {licence}' if licence else ', and was not found on its card'}.",
+        *[f"It takes text alone: the rest of its teacher ({left_out}) was left out."] * bool(left_out),
         *["Its window has no equivalent in serving engines, so it runs only in Transformers."] * bool(config.window),
         *["Its orthogonalised read is slow, and runs only in Transformers."] * (config.readout == "orthogonal"),
         *caveats,

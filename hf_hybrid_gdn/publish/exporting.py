@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from ..convert.options import resolve_dtype
-from ..convert.teacher import find_tokenizer, placed
+from ..capacity import resolve_dtype
 from ..loading import load_student, student_config
 from ..model import HybridGDNConfig
 from ..outputs import check_free, staged
+from ..teachers.loading import find_tokenizer
+from ..teachers.wrapping import placed
 from . import qwen3_5
 from .card import write_card
 

@@ -19,7 +19,9 @@ def layer_plot(report: dict[str, Any]) -> Figure:
     panels[0].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)
     if scores:
         for kept, colour, label in ((True, _KEPT, "kept"), (False, _CONVERTED, "converted")):
-            chosen = [i for i in range(len(scores)) if (i in report["selection"]["kept"]) == kept]
+            chosen = [
+                i for i, score in enumerate(scores) if score is not None and (i in report["selection"]["kept"]) == kept
+            ]
             panels[1].bar(chosen, [scores[i] for i in chosen], color=colour, label=label)
         panels[1].set(ylabel="score, nats per token")
         panels[1].legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..model.configuration_hybrid_gdn import FULL, LINEAR, SLIDING
 
+_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 _COPIED = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps"),
@@ -41,6 +42,11 @@ def _interval(config: Any) -> int | None:
 
 
 def check_expressible(config: Any, dtype: torch.dtype) -> None:
+    if config.teacher_model_type not in _FAMILIES:
+        raise ValueError(
+            f"This student cannot be exported: qwen3_5_text computes the blocks of {', '.join(_FAMILIES)} models, "
+            f"and its teacher is of type {config.teacher_model_type!r}. Run it in Transformers."
+        )
     slides = SLIDING in config.layer_types and config.sliding_window < config.max_position_embeddings
     obstacles = {
         "its GDN layers have a window. Convert the teacher again without `window`": config.window is not None,

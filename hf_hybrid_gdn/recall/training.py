@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..convert.stepping import Stepper, check_steps, conversion_state
+from ..training.stepping import Stepper, check_steps, conversion_state
 from .cells import Cell
 from .model import RecallModel
 from .task import noisy_recall

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import align, losses, polish
-from hf_hybrid_gdn.convert.teacher import Teacher
+from hf_hybrid_gdn.convert.align import alignment, polish
 from hf_hybrid_gdn.evaluate.measures import text_scores
+from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
 
 RECIPE = Recipe(steps=12, batch_size=4, sequence_length=64, held_out_tokens=256)
@@ -96,9 +96,9 @@ def test_layers_that_diverge_fall_back(paper):
 
 
 def test_a_late_failure_keeps_the_progress_made(monkeypatch):
-    loss = align.Alignment._loss
+    loss = alignment.Alignment._loss
     monkeypatch.setattr(
-        align.Alignment, "_loss", lambda self, rows: loss(self, rows) * (torch.nan if self.stepper.taken > 9 else 1)
+        alignment.Alignment, "_loss", lambda self, rows: loss(self, rows) * (torch.nan if self.stepper.taken > 9 else 1)
     )
     with pytest.warns(UserWarning, match="diverged"):
         layers = convert().conversion_report["layers"]
@@ -166,18 +166,6 @@ def test_bad_recipes_and_layers_are_refused():
             Recipe(**{field: value})
     with pytest.raises(ValueError, match="layers are 0 to 3"):
         convert(keep=[4])
-
-
-def test_chunked_kl_equals_dense_in_value_and_gradient(monkeypatch):
-    monkeypatch.setitem(losses._LOGITS_AT_ONCE, "cpu", 7 * tiny.VOCAB)
-    head = Teacher(tiny.teacher(), torch.device("cpu")).head()
-    hidden, target = torch.randn(2, 2, 20, 32, generator=torch.Generator().manual_seed(0))
-    own, other = (torch.distributions.Categorical(logits=head(h)) for h in (hidden.requires_grad_(), target))
-    dense = torch.distributions.kl_divergence(other, own).mean()
-    tiny.close(losses.kl_divergences(head, target, hidden.detach())[0], dense, 1e-6)
-    tiny.close(
-        *(torch.autograd.grad(loss, hidden) for loss in (losses.kl_surrogate(head, target, hidden), dense)), 1e-7
-    )
 
 
 def test_the_polish_adapts_to_the_memory_there_is(monkeypatch):

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import layers, stages
+from hf_hybrid_gdn.convert import stages
+from hf_hybrid_gdn.convert.align import layers
 from tests import tiny
 
 RECIPE = Recipe(steps=4, batch_size=2, sequence_length=48, held_out_tokens=96, polish_steps=3, polish_length=96)

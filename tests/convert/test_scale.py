@@ -7,8 +7,10 @@ import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import capture, layers, pipeline, stages
-from hf_hybrid_gdn.convert.teacher import Teacher
+from hf_hybrid_gdn.convert import pipeline, stages
+from hf_hybrid_gdn.convert.align import layers
+from hf_hybrid_gdn.teachers import capture
+from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
 
 RECIPE = Recipe(steps=6, batch_size=2, sequence_length=32, held_out_tokens=64)
@@ -66,20 +68,19 @@ def test_captures_equal_the_teachers_own_activations(monkeypatch):
 def test_layers_are_held_in_half_precision_only_once_final(monkeypatch, polish_steps):
     start, assemble, held = Teacher.__init__, pipeline.assemble, set()
 
-    def in_bf16(self, *args):
-        start(self, *args)
-        self.dtype = torch.bfloat16
+    def in_bf16(self, model, device, dtype=torch.bfloat16):
+        start(self, model, device, dtype)
 
-    def watched(config, weights, mixers):
+    def watched(config, weights, mixers, model_class):
         held.add(mixers[1].q_proj.weight.dtype)
-        return assemble(config, weights, mixers)
+        return assemble(config, weights, mixers, model_class)
 
     monkeypatch.setattr(Teacher, "__init__", in_bf16)
     monkeypatch.setattr(pipeline, "assemble", watched)
     options = {"dtype": "bfloat16", "recipe": dataclasses.replace(RECIPE, polish_steps=polish_steps, polish_length=32)}
     student = convert(**options)
     assert held == {torch.float32 if polish_steps else torch.bfloat16}
-    monkeypatch.setattr(stages.Stages, "round_early_if_final", lambda *_: None)
+    monkeypatch.setattr(pipeline, "alignment_is_final", lambda *_: False)
     tiny.close(student.state_dict(), convert(**options).state_dict(), 0)
 
 

@@ -1,12 +1,15 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
+from hf_hybrid_gdn.convert import stages
 from hf_hybrid_gdn.convert.options import kept_count
-from hf_hybrid_gdn.convert.select import evenly_spaced, score_layers
-from hf_hybrid_gdn.convert.teacher import Teacher, assemble, hybrid_config
+from hf_hybrid_gdn.convert.select.layers import evenly_spaced, score_layers
+from hf_hybrid_gdn.teachers.teacher import Teacher
+from hf_hybrid_gdn.teachers.wrapping import assemble, hybrid_config
 from tests import tiny
 
 RECIPE = Recipe(steps=4, sequence_length=64, batch_size=4)
@@ -37,7 +40,8 @@ def test_scores_equal_those_of_whole_models_built_one_by_one(policy, window):
     mixers = {i: block.linear_attn for i, block in enumerate(donor.model.layers)}
 
     def kl(kept):
-        model = assemble(hybrid_config(teacher.config, kept, window=window), teacher.state_dict(), mixers)
+        used = {i: mixer for i, mixer in mixers.items() if i not in kept}
+        model = assemble(hybrid_config(teacher.config, used, window=window), teacher.state_dict(), used)
         p, q = (torch.distributions.Categorical(logits=m(ids).logits) for m in (teacher, model))
         return torch.distributions.kl_divergence(p, q).mean().item()
 
@@ -67,3 +71,17 @@ def test_the_one_layer_that_matters_is_kept(options):
 
     listed = HybridGDNForCausalLM.from_teacher(teacher, recipe=RECIPE, keep=[2])
     tiny.close(student.state_dict(), listed.state_dict(), 0)
+
+
+def test_layers_are_ranked_on_text_that_only_recall_predicts(monkeypatch):
+    def recalled(rows):
+        """How many tokens of each row's second half end a run of five that stood in its first half."""
+        halves = [[set(map(tuple, half.unfold(0, 5, 1).tolist())) for half in row.chunk(2)] for row in rows]
+        return [len(first & second) for first, second in halves]
+
+    spy = mock.Mock(wraps=stages.score_layers)
+    monkeypatch.setattr(stages, "score_layers", spy)
+    text = tiny.tokens(40, 64)
+    HybridGDNForCausalLM.from_teacher(tiny.teacher(), recipe=RECIPE, calibration=text)
+    probes = spy.call_args.args[3]
+    assert probes.shape[1] == 512 and min(recalled(probes)) >= 20 and not any(recalled(text.view(-1, 512)))

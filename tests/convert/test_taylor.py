@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
-from hf_hybrid_gdn.convert import taylor
-from hf_hybrid_gdn.convert.statistics import head_statistics
+from hf_hybrid_gdn.convert.start import taylor
+from hf_hybrid_gdn.convert.start.statistics import head_statistics
+from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
 
 
@@ -46,7 +47,7 @@ def test_statistics_equal_those_of_the_teachers_own_attention_weights(family, sp
     block.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     weights = teacher(ids, output_attentions=True).attentions[0]
     x, positions = block.input_layernorm(teacher.model.embed_tokens(ids)), torch.arange(300)
-    heads = head_statistics(block.self_attn, x, teacher.model.rotary_emb(x, positions[None]), span)
+    heads = head_statistics(Teacher(teacher, torch.device("cpu")).block(0).tap(x), span)
     tiny.close(heads.distance, (weights * (positions[:, None] - positions)).sum(-1).mean((0, 2)))
     tiny.close(heads.entropy, torch.special.entr(weights).sum(-1).mean((0, 2)))
     tiny.close(heads.context.flatten(2), seen[0])

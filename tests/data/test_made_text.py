@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from hf_hybrid_gdn.data import sampling
 from hf_hybrid_gdn.data.overlap import fingerprint, overlaps
 from hf_hybrid_gdn.data.passkeys import passkey_probe
 from hf_hybrid_gdn.data.repeats import plant_spans, rename_tokens
+from hf_hybrid_gdn.teachers import sampling
 from tests import tiny
 
 

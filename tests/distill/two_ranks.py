@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, lora_config
 from hf_hybrid_gdn.cli import app
-from hf_hybrid_gdn.convert import layers
+from hf_hybrid_gdn.convert.align import layers
 from tests import tiny
 from tests.distill import runs
 

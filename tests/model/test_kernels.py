@@ -1,6 +1,7 @@
 """Our Triton kernels: on a GPU or, with TRITON_INTERPRET=1, in Triton's interpreter, which has no bf16."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from transformers import DynamicCache, StaticCache
 
 from hf_hybrid_gdn.model import attention, gated_delta_net
-from tests import tiny
+from tests import families, tiny
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# On a GPU, Triton rounds fp32 products to TF32.
+TOLERANCE = 2e-2 if DEVICE == "cuda" else 2e-4
 pytestmark = pytest.mark.skipif(DEVICE == "cpu" and not os.getenv("TRITON_INTERPRET"), reason="needs a CUDA device")
 
 
@@ -37,25 +40,38 @@ def token_loop(model, ids):
     return model.double()(ids, use_cache=False).logits.float()
 
 
+@pytest.fixture
+def launches(monkeypatch):
+    """How often each decoding kernel ran."""
+    from hf_hybrid_gdn.model import attention_kernels, step_kernel
+
+    spies = {}
+    for module, name in ((attention_kernels, "attend"), (step_kernel, "gated_delta_step")):
+        spies[name] = mock.Mock(wraps=getattr(module, name))
+        monkeypatch.setattr(module, name, spies[name])
+    return lambda: {name: spy.call_count for name, spy in spies.items()}
+
+
 @torch.no_grad()
 @pytest.mark.parametrize(("size", "width", "bias"), [(8, 4, 0), (24, 3, -12), (64, 4, 40), (128, 4, 0)])
-def test_the_step_equals_the_token_loop(size, width, bias):
+def test_the_step_equals_the_token_loop(size, width, bias, launches):
     model, ids = tiny.hybrid("GG", head_dim=size, conv_kernel_size=width).to(DEVICE), tiny.tokens(2, 8).to(DEVICE)
     for layer in model.model.layers:
         layer.linear_attn.decay_bias.dt_bias += bias
         layer.linear_attn.decay_bias.A_log -= min(bias, 0)
     cache = DynamicCache(config=model.config)
     logits = stepwise(model, ids[:, :6], cache, 2)
-    assert model.last_backend == "fla" and cache.get_seq_length() == 6
+    assert launches()["gated_delta_step"] == 2 * 4 and cache.get_seq_length() == 6
     logits = torch.cat([logits, model(ids[:, 6:], cache=cache).logits], 1)
     tiny.close(logits, token_loop(model, ids))
 
 
 @torch.no_grad()
-def test_the_step_calls_a_module_that_is_watched():
+def test_the_step_calls_a_module_that_is_watched(launches):
     model, ids = tiny.hybrid("G").to(DEVICE), tiny.tokens(1, 4).to(DEVICE)
     model.model.layers[0].linear_attn.norm.register_forward_hook(lambda module, inputs, output: -output)
     tiny.close(stepwise(model, ids, DynamicCache(config=model.config), 2), token_loop(model, ids))
+    assert launches()["gated_delta_step"] == 0
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "length"), [(4, 2, 8, 1), (9, 3, 64, 200), (18, 1, 128, 2200)])
@@ -78,15 +94,24 @@ def test_attention_equals_sdpa(heads, kv_heads, size, length, masked):
     ("layers", "family", "static"),
     [("AG", "llama", True), ("AG", "qwen3", False), ("SA", "qwen2", True), ("S", "mistral", False)],
 )
-def test_kept_layers_decode_as_in_one_pass(layers, family, static):
-    model, ids = tiny.hybrid(layers, teacher_model_type=family).to(DEVICE).half(), tiny.tokens(2, 10).to(DEVICE)
+def test_kept_layers_decode_as_in_one_pass(layers, family, static, launches):
+    model, ids = tiny.hybrid(layers, teacher_model_type=family).to(DEVICE), tiny.tokens(2, 10).to(DEVICE)
     cache = StaticCache(config=model.config, max_cache_len=20) if static else DynamicCache(config=model.config)
-    tiny.close(stepwise(model, ids, cache, 5).float(), token_loop(model, ids), 2e-2)
+    tiny.close(stepwise(model, ids, cache, 5), token_loop(model, ids), TOLERANCE)
+    assert launches()["attend"] == 5 * len(model.config.kept_layers)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["granitemoehybrid", "gemma3_text", "phi3", "cohere"])
+def test_other_families_decode_through_the_kernels(family, launches):
+    model, ids = families.student(families.teacher(family)).to(DEVICE), tiny.tokens(2, 8).to(DEVICE)
+    tiny.close(stepwise(model, ids, DynamicCache(config=model.config), 6), token_loop(model, ids), TOLERANCE)
+    assert min(launches().values()) >= 2
 
 
 @pytest.mark.parametrize("temperature", [1.0, 2.5])
 def test_the_kl_equals_autograd(temperature):
-    from hf_hybrid_gdn.distill.kl_kernel import forward_kl
+    from hf_hybrid_gdn.training.kl_kernel import forward_kl
 
     logits, teachers = 4 * random(2, 3, 5001) - 100
     own = logits.double().requires_grad_()

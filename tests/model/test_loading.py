@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM, pipeline
 
 from hf_hybrid_gdn import HybridGDNConfig, HybridGDNForCausalLM, HybridGDNModel
 from hf_hybrid_gdn.model.fused import is_watched
-from tests import tiny
+from tests import families, tiny
 
-CHECKPOINTS = Path(__file__).parent / "checkpoints"
 WITHOUT_THE_PACKAGE = """
 import sys
 from pathlib import Path
@@ -29,7 +27,8 @@ for folder in sys.argv[1:]:
     assert type(AutoModel.from_pretrained(folder, trust_remote_code=True)).__name__ == "HybridGDNModel"
     assert all(Path(folder + "_again", name).exists() for name in ("step_kernel.py", "attention_kernels.py"))
     generated = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=12)
-    save_file({**model.state_dict(), **dict(model.named_buffers()), "generated": generated}, folder + ".safetensors")
+    found = {**model.state_dict(), **dict(model.named_buffers()), "generated": generated}
+    save_file({name: tensor.clone() for name, tensor in found.items()}, folder + ".safetensors")
 """
 
 
@@ -67,6 +66,8 @@ def test_a_loaded_model_keeps_its_own_kernels(tmp_path):
 def test_remote_code_survives_two_saves_without_the_package(tmp_path):
     models = {tmp_path / "pure": tiny.hybrid(), tmp_path / "window": tiny.hybrid(window=5)}
     models[tmp_path / "orthogonal"] = tiny.hybrid(readout="orthogonal")
+    for family in families.FAMILIES:
+        models[tmp_path / family] = families.student(families.teacher(family), window=5 if len(models) % 2 else None)
     for folder, model in models.items():
         model.conversion_report = {"seed": 3}
         model.save_pretrained(folder)
@@ -77,20 +78,12 @@ def test_remote_code_survives_two_saves_without_the_package(tmp_path):
         tiny.close(load_file(f"{folder}.safetensors"), {**tensors(model), "generated": generated}, 0)
 
 
-@pytest.mark.parametrize("name", ["v1_pure", "v1_window"])
-def test_released_checkpoints_load_whole_and_give_their_logits(name):
-    model, info = AutoModelForCausalLM.from_pretrained(CHECKPOINTS / name, output_loading_info=True)
-    assert not any(info.values())
-    expected = load_file(CHECKPOINTS / name / "expected.safetensors")
-    tiny.close(model(expected["input_ids"]).logits[:, -16:], expected["logits"])
-
-
 def test_a_newer_format_is_refused(tmp_path, model):
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert config["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2, "window": {"new": "type"}}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    assert config["format_version"] == 2
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3, "window": {"new": "type"}}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

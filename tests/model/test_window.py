@@ -1,43 +1,16 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from tests import tiny
-
-
-def token_by_token(layer, x, rope, window):
-    """The layer as its documentation describes it, for one sequence."""
-    q, k, v = (projection(x).view(len(x), -1, 8) for projection in (layer.q_proj, layer.k_proj, layer.v_proj))
-    k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
-    rotated_q, rotated_k = apply_rotary_pos_emb(q, k, rope[0][0], rope[1][0])
-    state, outputs = torch.zeros(4, 8, 8), []
-    for t in range(len(x)):
-        seen = [j for j in range(t + 1) if j < 4 or j > t - window]
-        scores, values = torch.einsum("hd,jhd->jh", rotated_q[t], rotated_k[seen]) / 8**0.5, v[seen]
-        if (old := t - window) >= 4:
-            query, key, value = (
-                (head_map.weight @ vector[..., None])[..., 0]
-                for head_map, vector in [(layer.q_map, q[t]), (layer.k_map, k[old]), (layer.v_map, v[old])]
-            )
-            query, key = F.normalize(query, dim=-1), F.normalize(key, dim=-1)
-            state = state * layer.decay_bias(layer.a_proj(x[t])).exp()[:, None, None]
-            update = layer.b_proj(x[old]).sigmoid()[:, None] * (value - torch.einsum("hkv,hk->hv", state, key))
-            state = state + key[..., None] * update[:, None]
-            read = layer.norm(torch.einsum("hkv,hk->hv", state, query) / 8**0.5, layer.g_proj(x[t]).view(4, 8))
-            scores, values = torch.cat([scores, layer.far_proj(x[t])[None]]), torch.cat([values, read[None]])
-        outputs.append(layer.o_proj(torch.einsum("jh,jhd->hd", scores.softmax(0), values).flatten()))
-    return torch.stack(outputs)
+from tests import families, oracles, tiny
 
 
 @pytest.mark.parametrize("size", [1, 5, 64, 100])
 @torch.no_grad()
 def test_layer_equals_its_description(size):
-    model = tiny.hybrid("G", window=size).model
-    x = torch.randn(1, 150, 32, generator=torch.Generator().manual_seed(0))
-    layer, rope = model.layers[0].linear_attn, model.rotary_emb(x, torch.arange(150)[None])
-    tiny.close(layer(x, rope)[0], token_by_token(layer, x[0], rope, size))
+    teacher, ids = tiny.teacher(num_hidden_layers=1), tiny.tokens(1, 150)
+    student = families.student(teacher, keep=[], window=size)
+    tiny.close(student(ids).logits, oracles.logits(teacher, student, ids))
 
 
 @pytest.mark.parametrize("window_only", [False, True])

@@ -1,4 +1,4 @@
-"""Keeps the finished pieces of a conversion on disk, so that a stopped one can go on."""
+"""Keeps the finished results of a conversion on disk, so that a stopped one can go on."""
 
 import hashlib
 import json
@@ -17,7 +17,9 @@ from .ranks import Ranks
 _SAMPLED_WEIGHTS = 4096
 
 
-class Piece(NamedTuple):
+class Result(NamedTuple):
+    """What a stage leaves: tensors, and whatever else JSON can hold."""
+
     tensors: dict[str, Tensor]
     facts: Any = None
 
@@ -33,38 +35,38 @@ def identity(settings: Mapping[str, Any], weights: Mapping[str, Tensor], text: T
 
 
 class Workspace:
-    """Pieces by name. With no folder, nothing is kept."""
+    """Results by name. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
 
-    def load(self, name: str) -> Piece | None:
-        """The piece, or None if it is missing or damaged."""
+    def load(self, name: str) -> Result | None:
+        """The result, or None if it is missing or damaged."""
         if self.folder is None:
             return None
         try:
             with safe_open(self.folder / f"{name}.safetensors", "pt") as file:
-                return Piece(
+                return Result(
                     {key: file.get_tensor(key).clone() for key in file.keys()},  # noqa: SIM118
                     json.loads(file.metadata()["facts"]),
                 )
         except (FileNotFoundError, SafetensorError):
             return None
 
-    def once(self, name: str, compute: Callable[[], Piece], ranks: Ranks) -> Piece:
-        """A piece that the first rank finds here or computes, and gives to the others."""
-        piece = None
-        if ranks.rank == 0 and (piece := self.load(name)) is None:
-            self.save(name, piece := compute())
-        return ranks.broadcast(piece)
+    def once(self, name: str, compute: Callable[[], Result], ranks: Ranks) -> Result:
+        """A result that the first rank finds here or computes, and gives to the others."""
+        result = None
+        if ranks.rank == 0 and (result := self.load(name)) is None:
+            self.save(name, result := compute())
+        return ranks.broadcast(result)
 
-    def save(self, name: str, piece: Piece) -> None:
+    def save(self, name: str, result: Result) -> None:
         if self.folder is None:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         partial = self.folder / f"{name}.{os.getpid()}.partial"
         try:
-            save_file(piece.tensors, partial, {"facts": json.dumps(piece.facts)})
+            save_file(result.tensors, partial, {"facts": json.dumps(result.facts)})
         except SafetensorError as error:
             raise OSError(f"Cannot write in {self.folder} ({error}). Free some space, and run this again.") from None
         partial.replace(self.folder / f"{name}.safetensors")

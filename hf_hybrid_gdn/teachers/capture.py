@@ -1,14 +1,14 @@
 """Records what each of the teacher's attention layers reads and writes, one block at a time."""
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..model.modeling_hybrid_gdn import HybridGDNDecoderLayer
-from .teacher import Teacher
+from .teacher import Block, Teacher
 
 _MOST_ON_DEVICE = 2**30
 
@@ -17,21 +17,24 @@ _MOST_ON_DEVICE = 2**30
 class Capture:
     """One attention layer on the calibration text. The first `held_out` rows are never trained on.
 
-    `inputs` and `outputs` are in host memory if they are `spilled`.
+    `inputs` and `outputs` are in host memory if they are `spilled`, and otherwise on `device`, with the block.
     """
 
-    index: int
-    block: HybridGDNDecoderLayer
-    span: int | None
-    rope: tuple[Tensor, Tensor]
+    block: Block
+    device: torch.device
     inputs: Tensor
     outputs: Tensor
     held_out: int
     spilled: bool = False
 
     @property
-    def device(self) -> torch.device:
-        return self.rope[0].device
+    def index(self) -> int:
+        return self.block.index
+
+    @property
+    def positions(self) -> dict[str, Any]:
+        """What a GDN layer needs to be told beside these inputs."""
+        return self.block.positions(self.inputs.shape[1])
 
     def sample(self, tokens: int) -> Tensor:
         """Training inputs in fp32: whole rows, about `tokens` in all."""
@@ -51,33 +54,31 @@ def rows_per_pass(device: torch.device, length: int) -> int:
 
 @torch.no_grad()
 def capture_layers(
-    teacher: Teacher, ids: Tensor, held_out: int, wanted: Container[int], at_once: int | None = None
+    teacher: Teacher, ids: Tensor, held_out: int, wanted: Collection[int], at_once: int | None = None
 ) -> Iterator[Capture]:
     """Run the teacher on `ids` [n, T], and yield each wanted layer as the activations reach it.
 
     With `at_once`, only that many of the latest captures are valid: the memory of earlier ones is used again.
     """
-    rows, rope = rows_per_pass(teacher.device, ids.shape[1]), teacher.rope(ids.shape[1])
+    rows = rows_per_pass(teacher.device, ids.shape[1])
     spilled = is_large(teacher, ids)
     home = "cpu" if spilled else teacher.device
-    hidden = torch.empty(*ids.shape, teacher.config.hidden_size, dtype=teacher.dtype, device=home)
-    for stored, part in zip(hidden.split(rows), ids.split(rows), strict=True):
+    hidden_states = torch.empty(*ids.shape, teacher.config.hidden_size, dtype=teacher.dtype, device=home)
+    for stored, part in zip(hidden_states.split(rows), ids.split(rows), strict=True):
         stored.copy_(teacher.embed(part))
-    spaces: Iterator[Tensor] = (hidden.new_empty(2, *hidden.shape) for _ in itertools.count())
+    spaces: Iterator[Tensor] = (hidden_states.new_empty(2, *hidden_states.shape) for _ in itertools.count())
     if at_once is not None:
         spaces = itertools.cycle(itertools.islice(spaces, at_once))
 
-    last = max((i for i in range(teacher.config.num_hidden_layers) if i in wanted), default=-1)
-    for index in range(last + 1):
-        block, space = teacher.block(index), next(spaces) if index in wanted else None
-        for start in range(0, len(hidden), rows):
-            h = hidden[start : start + rows].to(teacher.device)
-            x = block.input_layernorm(h)
-            y = teacher.attend(block, x, rope)
+    for index in range(max(wanted, default=-1) + 1):
+        block = teacher.block(index)
+        space = next(spaces) if index in wanted else None
+        for start in range(0, len(hidden_states), rows):
+            batch = slice(start, start + rows)
+            inputs, outputs, hidden_states[batch] = block.observe(hidden_states[batch].to(teacher.device, copy=True))
             if space is not None:
-                space[0, start : start + rows], space[1, start : start + rows] = x, y
-            if index < last:
-                hidden[start : start + rows] = block.feed_forward(h + y)
-        del h, x, y
+                space[0, batch] = inputs
+                space[1, batch] = outputs
+        del inputs, outputs
         if space is not None:
-            yield Capture(index, block, teacher.span(block), rope, space[0], space[1], held_out, spilled)
+            yield Capture(block, teacher.device, space[0], space[1], held_out, spilled)

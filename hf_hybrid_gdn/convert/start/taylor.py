@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model.gated_delta_net import inverse_softplus
-
-
-def rms(x: Tensor) -> Tensor:
-    return x.float().square().mean().sqrt()
+from ...model.mixer import inverse_softplus
+from ...training.rates import rms
 
 
 def half_life_to_dt_bias(half_life: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert.start import folded_projection
 from tests import tiny
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -51,20 +50,6 @@ def test_a_window_that_covers_the_text_equals_the_teacher(family, options):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_folding_reproduces_biases_and_norm_gains(family):
-    attention = tiny.teacher(family, head_dim=64).model.layers[0].self_attn.requires_grad_(False)
-    x = torch.randn(4, 200, 32, generator=torch.Generator().manual_seed(0))
-    x[..., 3] = 1  # real hidden states have such nearly constant channels
-    expected = attention.q_proj(x).unflatten(-1, (4, 64))
-    expected = attention.q_norm(expected) if family == "qwen3" else expected
-    folded = (x @ folded_projection(attention, "q", x).T).unflatten(-1, (4, 64))
-    plain = (x @ attention.q_proj.weight.T).unflatten(-1, (4, 64))
-    assert torch.cosine_similarity(folded, expected, dim=-1).min() > 0.9999
-    assert torch.cosine_similarity(plain, expected, dim=-1).mean() < 0.999
-    assert (folded.norm() / expected.norm()).item() == pytest.approx(1, rel=0.01)
-
-
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("recipe", ["paper", "quick"])
 def test_only_the_papers_recipe_drops_biases_and_gains(family, recipe):
     teacher = tiny.teacher(family)
@@ -75,10 +60,7 @@ def test_only_the_papers_recipe_drops_biases_and_gains(family, recipe):
     assert copied == (recipe == "paper")
 
 
-def test_other_architectures_are_refused_before_their_weights_are_read(tmp_path):
-    AutoConfig.for_model("gpt2").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"'gpt2'.*llama, mistral, qwen2, qwen3"):
-        HybridGDNForCausalLM.from_teacher(tmp_path)
+def test_a_student_is_no_teacher():
     with pytest.raises(ValueError, match="'hybrid_gdn'"):
         HybridGDNForCausalLM.from_teacher(tiny.hybrid())
 
@@ -88,7 +70,7 @@ def test_quantised_teachers_are_refused(tmp_path):
     teacher.config.quantization_config = {"quant_method": "gptq", "bits": 4}
     teacher.config.save_pretrained(tmp_path)
     for source in (teacher, tmp_path):
-        with pytest.raises(ValueError, match=r"quantised.*llama"):
+        with pytest.raises(ValueError, match="Use its full-precision original"):
             HybridGDNForCausalLM.from_teacher(source)
 
 

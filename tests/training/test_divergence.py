@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_hybrid_gdn.distill import divergence
-from hf_hybrid_gdn.distill.divergence import Divergence, chunked_loss
+from hf_hybrid_gdn.training import divergence
+from hf_hybrid_gdn.training.divergence import Divergence, chunked_loss, mean_kl, mean_kl_of_each
 from tests import tiny
 from tests.distill import runs
 
@@ -21,6 +21,16 @@ def test_chunked_equals_dense_in_value_and_gradient(reverse, temperature, weight
     tiny.close(loss, expected, 1e-10)
     tiny.close(kl, runs.dense_loss(head(hidden), other(target), labels, reverse, temperature) / temperature**2, 1e-10)
     tiny.close(torch.autograd.grad(0.3 * loss, inputs), torch.autograd.grad(0.3 * expected, inputs), 1e-10)
+
+
+def test_the_mean_kl_equals_dense_in_value_and_gradient(monkeypatch):
+    monkeypatch.setitem(divergence.LOGITS_AT_ONCE, "cpu", 7 * tiny.VOCAB)
+    head = tiny.teacher().lm_head.requires_grad_(False)
+    hidden, target = torch.randn(2, 2, 20, 32, generator=torch.Generator().manual_seed(0))
+    own, other = (torch.distributions.Categorical(logits=head(h)) for h in (hidden.requires_grad_(), target))
+    dense = torch.distributions.kl_divergence(other, own).mean()
+    tiny.close(mean_kl_of_each(head, [hidden, target], target), torch.stack([dense, 0 * dense]), 1e-6)
+    tiny.close(*(torch.autograd.grad(loss, hidden) for loss in (mean_kl(head, hidden, target), dense)), 1e-7)
 
 
 def test_whole_logits_never_exist(tmp_path, monkeypatch):

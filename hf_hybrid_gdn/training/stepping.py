@@ -56,6 +56,11 @@ def sharing_cores(workers: int) -> Iterator[Callable[..., Iterator[Any]]]:
         torch.set_num_threads(threads)
 
 
+def seeded(seed: int, stream: int) -> torch.Generator:
+    """One of a seed's independent random streams. Layer i uses stream i, so it does not depend on the others."""
+    return torch.Generator().manual_seed((seed * 1_000_003 + stream) % 2**63)
+
+
 def autocast(like: Tensor) -> torch.autocast:
     """Compute in the precision of `like` from fp32 master weights."""
     return torch.autocast(like.device.type, torch.bfloat16, like.dtype == torch.bfloat16, cache_enabled=False)
@@ -89,6 +94,7 @@ class Stepper:
         rates: The parameters to train, each with its peak learning rate.
         order: [steps, batch], the rows of each step.
         schedule: [steps], the factor on the rates.
+        record: False runs every step eagerly, for a `loss` that does wait for the device.
     """
 
     def __init__(
@@ -99,6 +105,7 @@ class Stepper:
         schedule: Tensor,
         betas: tuple[float, float] = (0.7, 0.95),
         weight_decay: float = 0.0,
+        record: bool = True,
     ) -> None:
         self.loss, self.parameters = loss, [parameter.requires_grad_() for parameter in rates]
         device = self.parameters[0].device
@@ -112,7 +119,7 @@ class Stepper:
         self.optimizer = torch.optim.AdamW(
             groups, betas=betas, weight_decay=weight_decay, fused=True, capturable=device.type == "cuda"
         )
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and record else None
         self.graph: torch.cuda.CUDAGraph | None = None
         self.taken = 0
 

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capacity import device_memory
-from ..model import HybridGDNConfig
-from ..model.modeling_hybrid_gdn import make_mixer
-from .align import Alignment, align, held_out_error
-from .capture import Capture, capture_layers, is_large
-from .recipe import Recipe
-from .start import STATISTICS_TOKENS, Mixer, half_lives, start_layer
-from .teacher import Teacher
-from .workspace import Piece
+from ...capacity import device_memory
+from ...teachers.capture import Capture, capture_layers, is_large
+from ...teachers.teacher import Teacher
+from ...training.workspace import Result
+from ..job import Job
+from ..recipe import Recipe
+from ..start.layer import STATISTICS_TOKENS, Mixer, half_lives, start_layer
+from .alignment import Alignment, align, held_out_error
 
 _MOST_AT_ONCE = 6
 _SHARE_OF_MEMORY, _HOST_BYTES = 0.2, 2**29
@@ -33,20 +32,8 @@ class ConvertedLayer:
     report: dict[str, Any]
     rates: dict[str, float] = field(default_factory=dict)
 
-    def piece(self) -> Piece:
-        return Piece(self.mixer.state_dict(), {"report": self.report, "rates": self.rates})
-
-    @classmethod
-    def of(cls, config: HybridGDNConfig, index: int, piece: Piece) -> "ConvertedLayer":
-        with torch.device("meta"):
-            mixer = make_mixer(config, index)
-        mixer.load_state_dict(piece.tensors, assign=True)
-        return cls(mixer.requires_grad_(False), **piece.facts)
-
-
-def seeded(seed: int, stream: int) -> torch.Generator:
-    """One of a seed's independent random streams. Layer i uses stream i, so it does not depend on the others."""
-    return torch.Generator().manual_seed((seed * 1_000_003 + stream) % 2**63)
+    def result(self) -> Result:
+        return Result(self.mixer.state_dict(), {"report": self.report, "rates": self.rates})
 
 
 def _layers_at_once(teacher: Teacher, ids: Tensor, recipe: Recipe) -> int:
@@ -63,24 +50,21 @@ def _layers_at_once(teacher: Teacher, ids: Tensor, recipe: Recipe) -> int:
 
 
 def convert_layers(
-    teacher: Teacher,
-    config: HybridGDNConfig,
+    job: Job,
     indices: Sequence[int],
     ids: Tensor,
     held_out: int,
-    init: str,
-    recipe: Recipe,
-    seed: int,
     progress: Callable[[int], object],
 ) -> Iterator[tuple[int, ConvertedLayer]]:
     """Start, align and yield the layers `indices`. The first `held_out` rows of `ids` only judge them."""
+    teacher, recipe = job.teacher, job.recipe
     size = _layers_at_once(teacher, ids, recipe)
 
     def convert_group(group: list[Capture]) -> dict[int, ConvertedLayer]:
         converted, alignments = {}, []
         for layer in group:
-            generator = seeded(seed, layer.index)
-            mixer, heads = start_layer(config, layer, init, recipe.paper, generator)
+            generator = job.random(layer.index)
+            mixer, heads = start_layer(job.config, layer, job.init, recipe.paper, generator)
             error = held_out_error(mixer, layer)
             if not math.isfinite(error):
                 raise FloatingPointError(

@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .capture import Capture, rows_per_pass
+from ...teachers.capture import Capture, rows_per_pass
+from ...training.rates import by_parameter, paper_rates, relative_rates, rms
+from ...training.stepping import Stepper, autocast, batch_order, check_steps, sharing_cores, warm_up_then_decay
+from ..recipe import Recipe
+from ..start.layer import STATISTICS_TOKENS, Mixer
 from .condition import condition
-from .rates import by_parameter, paper_rates, relative_rates
-from .recipe import Recipe
-from .start import STATISTICS_TOKENS, Mixer
-from .stepping import Stepper, autocast, batch_order, check_steps, sharing_cores, warm_up_then_decay
-from .taylor import rms
 
 _CHECKS = 4
 
@@ -24,7 +23,7 @@ def held_out_error(mixer: Mixer, layer: Capture) -> float:
     x, y = (rows[: layer.held_out].to(layer.device) for rows in (layer.inputs, layer.outputs))
     y = y.float()
     with autocast(x):
-        parts = [mixer(rows, position_embeddings=layer.rope) for rows in x.split(rows_per_pass(x.device, x.shape[1]))]
+        parts = [mixer(rows, **layer.positions) for rows in x.split(rows_per_pass(x.device, x.shape[1]))]
     error = float(F.mse_loss(torch.cat(parts).float(), y) / y.square().mean().clamp_min(1e-30))
     return error if math.isfinite(error) else math.inf
 
@@ -37,30 +36,35 @@ class Alignment:
     """Trains one layer in place, and sees to it that it ends no worse on held-out text than it has been."""
 
     def __init__(self, mixer: Mixer, layer: Capture, recipe: Recipe, generator: torch.Generator) -> None:
-        self.mixer, self.layer, self.paper = mixer, layer, recipe.paper
+        self.mixer = mixer
+        self.layer = layer
+        self.paper = recipe.paper
         self.error_before = self.best_error = held_out_error(mixer, layer)
         self.best = _snapshot(mixer)
         order = batch_order(layer.held_out, len(layer.inputs), recipe.steps, recipe.batch_size, generator)
-        self.pairs, self.order = [layer.inputs, layer.outputs], order
+        self.order = order
+        self.pairs = [layer.inputs, layer.outputs]
         if layer.spilled:  # the device holds only the rows of the step in hand
             self.pairs = [rows[order[0]].to(layer.device) for rows in self.pairs]
             order = torch.arange(order.shape[1]).expand_as(order)
         if recipe.paper:
-            self.rates, self.unit = paper_rates(mixer, recipe), 1.0
-            self.fittest, self.lowest_loss = _snapshot(mixer), torch.tensor(math.inf, device=layer.device)
+            self.rates = paper_rates(mixer, recipe.projection_rate, recipe.gate_rate)
+            self.unit = 1.0
+            self.fittest = _snapshot(mixer)
+            self.lowest_loss = torch.tensor(math.inf, device=layer.device)
             rates = by_parameter(mixer, self.rates)
             self.stepper = Stepper(self._loss, rates, order, torch.ones(recipe.steps), (0.9, 0.999), 0.01)
         else:
             x = layer.sample(STATISTICS_TOKENS)
             condition(mixer, layer, x)
-            self.rates = relative_rates(mixer, x, recipe)
+            self.rates = relative_rates(mixer, x, recipe.projection_rate, recipe.gate_rate)
             self.unit = max(float(rms(layer.outputs[: layer.held_out].to(layer.device))) ** 2, 1e-30)
             self.stepper = Stepper(self._loss, by_parameter(mixer, self.rates), order, warm_up_then_decay(recipe.steps))
 
     def _loss(self, rows: Tensor) -> Tensor:
         x, y = (each.index_select(0, rows) for each in self.pairs)
         with autocast(x):
-            output = self.mixer(x, position_embeddings=self.layer.rope)
+            output = self.mixer(x, **self.layer.positions)
         loss = F.mse_loss(output.float(), y.float()) / self.unit
         if self.paper:  # the paper keeps the step with the lowest training loss
             better = loss.detach() < self.lowest_loss

@@ -1,0 +1,1 @@
+"""Trains the started layers: each on its own against its attention layer, then all together on the KL."""

@@ -1,0 +1,109 @@
+"""The polish: a short end-to-end fit of the GDN layers to the teacher's predictions."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ...capacity import device_memory
+from ...model.replay import has_experts
+from ...teachers.teacher import Teacher
+from ...teachers.wrapping import placed
+from ...training.divergence import mean_kl
+from ...training.rates import by_parameter
+from ...training.stepping import Stepper, autocast, warm_up_then_decay
+from ..calibration import Calibration
+from ..recipe import Recipe
+from ..start.layer import Mixer
+
+_USABLE_MEMORY = 0.7
+_LOGIT_BYTES = 2 * 2**30
+_WAIT_EVERY = 10
+_BETAS = (0.8, 0.95)
+
+
+def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, available: float) -> str:
+    """Whether to "keep" activations, "recompute" them or "skip" the polish, given `available` bytes."""
+    config = teacher.config
+    trained = sum(parameter.numel() for mixer in mixers.values() for parameter in mixer.parameters())
+    inner = max(config.hidden_size, config.num_attention_heads * config.head_dim)
+    per_block = tokens * (160 * inner + 8 * config.intermediate_size)
+    spare = available - teacher.bytes - 18 * trained - _LOGIT_BYTES
+    if spare > per_block * (config.num_hidden_layers + 1):
+        return "keep"
+    return "recompute" if spare > 2 * per_block + 4 * tokens * config.hidden_size * config.num_hidden_layers else "skip"
+
+
+def _parts(teacher: Teacher, text: Calibration, recipe: Recipe) -> int:
+    """How many rows of the text make one of the polish."""
+    return max(min(recipe.polish_length, teacher.config.max_position_embeddings) // text.plain.shape[1], 1)
+
+
+def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration, recipe: Recipe) -> str:
+    """The `memory_plan` on the teacher's device. Only the shapes of `mixers` matter."""
+    tokens = recipe.polish_batch_size * _parts(teacher, text, recipe) * text.plain.shape[1]
+    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * _USABLE_MEMORY)
+
+
+def _under_autocast(mixer: Mixer, x: Tensor, **kwargs: Any) -> Tensor:
+    with autocast(x):
+        return mixer(x, **kwargs)
+
+
+def polish(
+    teacher: Teacher,
+    mixers: Mapping[int, Mixer],
+    rates: Mapping[int, dict[str, float]],
+    text: Calibration,
+    recipe: Recipe,
+    generator: torch.Generator,
+    progress: Callable[[int], object],
+) -> tuple[dict[int, Mixer], dict[str, Any]]:
+    """Trained copies of `mixers` or, unless the held-out KL falls, `mixers` themselves; and the report."""
+    plan = polish_plan(teacher, mixers, text, recipe)
+    if plan == "skip":
+        warnings.warn("The polish is skipped: it needs the whole teacher and more on this device.", stacklevel=6)
+        return dict(mixers), {"steps": 0, "memory_plan": plan}
+
+    teacher = teacher.on_device()
+    blocks, head = teacher.blocks(), teacher.head()
+    copies = {index: placed(mixer, teacher.device, torch.float32, copy_tensors=True) for index, mixer in mixers.items()}
+    trained: dict[nn.Parameter, float] = {}
+    for index, mixer in copies.items():
+        trained |= by_parameter(mixer, rates[index], recipe.polish_rate)
+
+    def loss(ids: Tensor) -> Tensor:
+        hidden_states = target = teacher.embed(ids)
+        for block in blocks:
+            target = block(target)
+            mixer = functools.partial(_under_autocast, copies[block.index]) if block.index in copies else None
+            if block.index < min(copies):
+                hidden_states = target
+            elif plan == "recompute":
+                hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, preserve_rng_state=False)
+            else:
+                hidden_states = block(hidden_states, mixer)
+        return mean_kl(head, hidden_states, target)
+
+    held_out = text.planted(text.plain[: text.held_out], generator).to(teacher.device)
+    kl_before = float(loss(held_out))
+    steps = recipe.polish_steps
+    rows = text.long_rows(steps * recipe.polish_batch_size, _parts(teacher, text, recipe), generator)
+    batches = rows.unflatten(0, (steps, -1))
+    stepper = Stepper(loss, trained, batches, warm_up_then_decay(steps), _BETAS, record=not has_experts(teacher.model))
+    for step in range(steps):
+        stepper.step()
+        if step % _WAIT_EVERY == 0:  # so that the progress shown is real
+            stepper.wait()
+        progress(1)
+    stepper.close()
+
+    kl_after = float(loss(held_out))
+    report = {"steps": steps, "memory_plan": plan, "kl_before": kl_before}
+    if not kl_after < kl_before:
+        return dict(mixers), report | {"kl_after": kl_before, "reverted": True}
+    return {index: mixer.cpu() for index, mixer in copies.items()}, report | {"kl_after": kl_after, "reverted": False}

@@ -1,0 +1,87 @@
+"""What stays the same throughout one conversion."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..capacity import out_of_memory_advice
+from ..model import HybridGDNConfig
+from ..teachers.teacher import Teacher
+from ..training.ranks import Ranks
+from ..training.stepping import seeded
+from ..training.workspace import Workspace
+from .recipe import Recipe
+
+# Random streams beside the layers' own, which are 0 and up.
+TEXT, PLANTING, PROBES, POLISH = range(-4, 0)
+_LESS_MEMORY = {
+    "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
+    "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
+    "selection": "Lower the recipe's `held_out_tokens`, use recipe='quick', or give `keep` as a list of layers.",
+    "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The givens of a conversion. Each stage is a function of these and of earlier stages' results.
+
+    Attributes:
+        config: What the GDN layers are built from while they are trained.
+        dtype: The finished student's precision.
+    """
+
+    teacher: Teacher
+    tokenizer: Any
+    config: HybridGDNConfig
+    init: str
+    recipe: Recipe
+    seed: int
+    dtype: torch.dtype
+    ranks: Ranks
+    workspace: Workspace
+    show_progress: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that the aligned layers depend on."""
+        return {
+            "init": self.init,
+            "recipe": dataclasses.asdict(self.recipe),
+            "window": self.config.window,
+            "seed": self.seed,
+            "readout": self.config.readout,
+        }
+
+    def random(self, stream: int) -> torch.Generator:
+        return seeded(self.seed, stream)
+
+    @contextlib.contextmanager
+    def progress(self, title: str, total: int) -> Iterator[Callable[[int], object]]:
+        with tqdm(desc=title, total=total, disable=not self.show_progress) as bar:
+            yield bar.update
+
+
+class Stopwatch:
+    """The seconds that each stage took."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Time a stage and, if memory runs out in it, name the settings to lower."""
+        start = time.perf_counter()
+        with (
+            out_of_memory_advice(f"the {name}", _LESS_MEMORY[name])
+            if name in _LESS_MEMORY
+            else contextlib.nullcontext()
+        ):
+            yield
+        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start

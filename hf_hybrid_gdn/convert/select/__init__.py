@@ -1,0 +1,1 @@
+"""Decides what stays softmax attention."""

@@ -1,0 +1,78 @@
+"""Wires the teacher's own blocks up to the hybrid's masks and GDN layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from .attention import intercept
+from .configuration_hybrid_gdn import LINEAR, HybridGDNConfig
+from .gated_delta_net import GatedDeltaNet
+from .window import WindowedGatedDeltaNet
+
+
+class RMSNorm(LlamaRMSNorm):
+    """The standard RMS norm, rounded at the same points, in two GPU kernels rather than eight."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if not hidden_states.is_cuda:
+            return super().forward(hidden_states)
+        normalised = F.rms_norm(hidden_states, self.weight.shape, None, self.variance_epsilon)
+        return self.weight * normalised.to(hidden_states.dtype)
+
+
+def use_fast_norms(decoder: nn.Module) -> None:
+    """Most families have a class of their own with the very code of Llama's norm. Any other norm is left alone."""
+
+    def code(kind: type[nn.Module]) -> tuple[Any, ...]:
+        compiled = kind.forward.__code__
+        return compiled.co_code, compiled.co_names, compiled.co_consts
+
+    for module in decoder.modules():
+        if code(type(module)) == code(LlamaRMSNorm):
+            module.__class__ = RMSNorm
+
+
+class MixerCall(nn.Module):
+    """Stands at `self_attn`, where the block looks for its attention, and calls the `mixer` that it is handed."""
+
+    def forward(self, hidden_states: Tensor, *, mixer: Callable[..., Tensor], **kwargs: Any) -> tuple[Tensor, None]:
+        return mixer(hidden_states, **kwargs), None
+
+
+class _BlockInputs:
+    """A hook that gives a block the mask for its type and, if it has one, its GDN layer."""
+
+    def __init__(self, layer_type: str) -> None:
+        self.layer_type = layer_type
+
+    def __call__(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        kwargs = dict(kwargs)
+        masks = kwargs.pop("masks", None)
+        if self.layer_type == LINEAR:
+            # Looked up on every call, because peft and `nn.DataParallel` replace modules.
+            return args, kwargs | {"attention_mask": None, "mixer": block.linear_attn}
+        kwargs.pop("layout", None)
+        return args, kwargs if masks is None else kwargs | {"attention_mask": masks[self.layer_type]}
+
+
+def make_mixer(config: HybridGDNConfig, layer_idx: int, attention: nn.Module) -> GatedDeltaNet | WindowedGatedDeltaNet:
+    """The GDN layer that replaces `attention`. A window takes that module over."""
+    if config.window is None:
+        return GatedDeltaNet(config, layer_idx)
+    intercept(attention, config)
+    return WindowedGatedDeltaNet(config, layer_idx, attention)
+
+
+def wire_block(block: Any, config: HybridGDNConfig, layer_idx: int) -> None:
+    """Turn one of the teacher's blocks, in place, into what `config.layer_types` says."""
+    assert config.layer_types is not None
+    layer_type = config.layer_types[layer_idx]
+    if layer_type == LINEAR:
+        block.linear_attn = make_mixer(config, layer_idx, block.self_attn)
+        block.self_attn = MixerCall()
+    else:
+        intercept(block.self_attn, config)
+    block.register_forward_pre_hook(_BlockInputs(layer_type), with_kwargs=True)

@@ -1,0 +1,120 @@
+"""Finds a teacher's configuration, weights and tokenizer, and refuses what is not a whole causal language model."""
+
+import os
+import warnings
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from ..loading import config_fields, explaining_missing
+
+Source: TypeAlias = str | os.PathLike | PreTrainedModel
+
+
+def refusal(model_type: object, reason: str) -> ValueError:
+    return ValueError(f"Cannot convert this model of type {model_type!r}: {reason}.")
+
+
+def _check_whole(model_type: object, quantised: object) -> None:
+    if quantised:
+        raise refusal(model_type, "it is quantised. Use its full-precision original")
+    if model_type == "hybrid_gdn":
+        raise refusal(model_type, "it is a student already. Give its teacher")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise refusal(
+            model_type,
+            "Transformers does not know that type, and a teacher's own code is never run. Upgrade Transformers",
+        )
+
+
+def _sees_images(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+
+
+def teacher_config(teacher: Source, **hub: Any) -> PreTrainedConfig:
+    """The configuration of the whole checkpoint, found without reading any weights."""
+    if isinstance(teacher, str | os.PathLike):
+        fields = config_fields(teacher, **hub)
+        _check_whole(fields.get("model_type"), fields.get("quantization_config"))
+        config = AutoConfig.from_pretrained(teacher, trust_remote_code=False, **hub)
+    elif isinstance(teacher, PreTrainedModel):
+        config = teacher.config
+        _check_whole(config.model_type, getattr(config, "quantization_config", None))
+        if teacher.get_output_embeddings() is None:
+            raise ValueError(
+                f"{type(teacher).__name__} has no language-modelling head. Load it with AutoModelForCausalLM."
+            )
+        if any(parameter.is_meta for parameter in teacher.parameters()):
+            raise ValueError("Some of the teacher's weights are offloaded. Pass its Hub id or folder instead.")
+    else:
+        raise TypeError(
+            f"The teacher must be a Hub id, a folder or a Transformers model, not {type(teacher).__name__}. "
+            "For a peft model, call merge_and_unload() first."
+        )
+    if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _sees_images(config)):
+        raise refusal(config.model_type, "it is not a decoder-only language model")
+    return config
+
+
+def parts_left_out(config: PreTrainedConfig) -> list[str]:
+    """What a checkpoint holds beside its text model, such as "vision", with a warning if there is anything."""
+    text_config = config.get_text_config()
+    if text_config is config:
+        return []
+    others = [name for name in config.sub_configs if getattr(config, name) not in (None, text_config)]
+    parts = [name.removesuffix("_config") for name in others]
+    warnings.warn(
+        f"Only the text model of this {config.model_type} checkpoint is converted. The rest ({', '.join(parts)}) is "
+        "left out, so the student takes text alone.",
+        stacklevel=4,
+    )
+    return parts
+
+
+def load_language_model(name: str | os.PathLike, hub: dict[str, Any] | None = None, **options: Any) -> Any:
+    """`from_pretrained` for any model that predicts text, also one that could take images."""
+    hub = hub or {}
+    with explaining_missing(name):
+        config = AutoConfig.from_pretrained(name, **hub)
+        loader = AutoModelForImageTextToText if _sees_images(config) else AutoModelForCausalLM
+        return loader.from_pretrained(name, use_safetensors=True, **hub, **options)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Whether it holds no NaN and no infinity, found without a copy of its size."""
+    return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def load_teacher(teacher: Source, **hub: Any) -> PreTrainedModel:
+    if isinstance(teacher, str | os.PathLike):
+        teacher, info = load_language_model(teacher, hub, output_loading_info=True, trust_remote_code=False)
+        if info["missing_keys"]:
+            raise ValueError(f"The teacher's checkpoint lacks {min(info['missing_keys'])}. Give a whole causal LM.")
+    for name, parameter in teacher.named_parameters():
+        if not is_finite(parameter):
+            raise ValueError(f"The teacher's {name} holds NaN or infinity. Convert an intact checkpoint.")
+    return teacher
+
+
+def find_tokenizer(name_or_path: str | os.PathLike, **hub: Any) -> Any:
+    """The tokenizer saved with a model, or None."""
+    if not name_or_path:
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, **hub)
+    except (OSError, ValueError):
+        return None
+    # From a folder without tokenizer files, some families build a tokenizer that knows only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

@@ -1,0 +1,183 @@
+"""`Teacher`: a teacher's computation, a block at a time, in its family's own code."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..model import HybridGDNConfig
+from ..model.attention import Heads
+from ..model.blocks import MixerCall
+from ..model.configuration_hybrid_gdn import SLIDING
+from ..model.modeling_hybrid_gdn import scale_logits
+from .wrapping import assemble, convertible_layers, hybrid_config, placed, text_weights
+
+_POSITIONS = ("position_embeddings", "position_ids")
+
+
+@dataclass(frozen=True)
+class Block:
+    """One of the teacher's blocks on the device, for rows that start at position 0 and have no pads.
+
+    Attributes:
+        span: How many tokens its attention sees; None for all of them.
+        arguments: What the decoder passes to it beside the hidden states, for rows of a given length.
+    """
+
+    index: int
+    module: Any
+    span: int | None
+    arguments: Callable[[int], dict[str, Any]]
+
+    def positions(self, length: int) -> dict[str, Any]:
+        """The arguments that tell an attention module, or a GDN layer in its place, where the tokens are."""
+        return {name: self.arguments(length).get(name) for name in _POSITIONS}
+
+    def __call__(self, hidden_states: Tensor, mixer: Callable[..., Tensor] | None = None) -> Tensor:
+        """The block's output. `mixer` stands in for its attention, and is called as a GDN layer is."""
+        arguments = self.arguments(hidden_states.shape[1])
+        if mixer is None:
+            return self.module(hidden_states, **arguments)
+        changed = copy.copy(self.module)
+        changed._modules = self.module._modules | {"self_attn": MixerCall()}
+        return changed(hidden_states, mixer=mixer, **arguments)
+
+    def observe(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its attention's input, its attention's output, and its own output."""
+        seen: list[Tensor] = []
+
+        def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Any]) -> None:
+            seen.extend([args[0] if args else kwargs["hidden_states"], output[0]])
+
+        with self.module.self_attn.register_forward_hook(note, with_kwargs=True):
+            output = self(hidden_states)
+        return seen[0], seen[1], output
+
+    def attend_with(self, x: Tensor, attend: Callable[[Heads], Tensor], rotated: bool = True) -> Tensor:
+        """Its attention's output on the input `x`, with `attend` in place of the softmax."""
+        positions = self.positions(x.shape[1])
+        if not rotated:
+            positions["position_ids"] = x.new_zeros(1, x.shape[1], dtype=torch.long)
+            # The angles of position 0 turn nothing.
+            if (rope := positions["position_embeddings"]) is not None:
+                positions["position_embeddings"] = torch.ones_like(rope[0]), torch.zeros_like(rope[1])
+        return self.module.self_attn(x, attention_mask=None, attend=attend, **positions)[0]
+
+    def tap(self, x: Tensor, rotated: bool = True) -> Heads:
+        """The queries, keys and values that its attention makes of the input `x`, with or without RoPE."""
+        tapped: list[Heads] = []
+
+        def note(heads: Heads) -> Tensor:
+            tapped.append(heads)
+            return heads.query.transpose(1, 2)
+
+        self.attend_with(x, note, rotated)
+        if len(tapped) != 1:
+            raise ValueError(f"Layer {self.index} attends {len(tapped)} times, and a GDN layer can replace only one.")
+        return tapped[0]
+
+
+class _Recorder(nn.Module):
+    """Stands for a block: it notes what the decoder passes, and changes nothing."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        # A decoder may ask a block for its type.
+        vars(self).update({name: value for name, value in vars(block).items() if not name.startswith("_")})
+
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        self.hidden_states, self.kwargs = hidden_states, kwargs
+        return hidden_states
+
+
+class Head(nn.Module):
+    """The last block's output -> logits."""
+
+    def __init__(self, norm: nn.Module, lm_head: nn.Module, config: HybridGDNConfig) -> None:
+        super().__init__()
+        self.norm, self.lm_head, self.config = norm, lm_head, config
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return scale_logits(self.lm_head(self.norm(hidden_states)), self.config)
+
+
+class Teacher:
+    """A teacher, moved to the device a part at a time. The caller's model is only read.
+
+    Attributes:
+        model: The teacher in our wrapper with nothing converted. It shares the caller's tensors, where they are.
+        config: That model's configuration.
+        source_config: The checkpoint's own configuration.
+        weights: The text model's tensors.
+        convertible: The layers that a conversion chooses among.
+        dtype: The precision of the parts on the device. By default bf16 where that is fast, and otherwise fp32.
+    """
+
+    def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self.source_config = copy.deepcopy(model.config)
+        # A fine-tuned head may have parted from the embedding that the configuration still ties it to.
+        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        self.source_config.get_text_config().tie_word_embeddings = tied
+        self.weights = text_weights(model)
+        self.config = hybrid_config(self.source_config)
+        self.model = assemble(self.config, self.weights, {})
+        self.convertible = convertible_layers(self.config)
+
+        fast_in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self.device = device
+        self.dtype = dtype or (torch.bfloat16 if fast_in_bf16 else torch.float32)
+        self._recordings: dict[int, list[_Recorder]] = {}
+
+    @property
+    def bytes(self) -> int:
+        """The size of the whole teacher on the device."""
+        return self.dtype.itemsize * sum(parameter.numel() for parameter in self.model.parameters())
+
+    def place(self, module: Any) -> Any:
+        return placed(module, self.device, self.dtype)
+
+    def on_device(self) -> "Teacher":
+        """The same teacher held whole on the device, so that its parts cost nothing more."""
+        resident = copy.copy(self)
+        resident.model = self.place(self.model)
+        return resident
+
+    def _recorded(self, length: int) -> list[_Recorder]:
+        """What each block is given when the decoder runs on embeddings of all ones."""
+        if length not in self._recordings:
+            decoder = self.model.model
+            recorders = [_Recorder(block) for block in decoder.layers]
+            stand_ins = {
+                id(decoder.layers): nn.ModuleList(recorders),
+                id(decoder.get_input_embeddings()): nn.Identity(),
+            }
+            ones = torch.ones(1, 1, self.config.hidden_size, device=self.device, dtype=self.dtype)
+            shell = placed(decoder, self.device, self.dtype, replacing=stand_ins)
+            with torch.no_grad():
+                shell(inputs_embeds=ones.expand(1, length, -1), use_cache=False)
+            self._recordings[length] = recorders
+        return self._recordings[length]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """The first block's input."""
+        embedding = self.model.get_input_embeddings()
+        # Granite's decoder, for one, multiplies the embeddings.
+        factor = self._recorded(1)[0].hidden_states
+        return embedding(ids.to(embedding.weight.device)).to(self.device, self.dtype) * factor
+
+    def block(self, index: int) -> Block:
+        assert self.config.layer_types is not None
+        span = self.config.sliding_window if self.config.layer_types[index] == SLIDING else None
+        module = self.place(self.model.model.layers[index])
+        return Block(index, module, span, lambda length: self._recorded(length)[index].kwargs)
+
+    def blocks(self) -> list[Block]:
+        return [self.block(index) for index in range(self.config.num_hidden_layers)]
+
+    def head(self) -> Head:
+        norms = [part for part in self.model.model.children() if "Norm" in type(part).__name__]
+        return self.place(Head(norms[-1] if norms else nn.Identity(), self.model.lm_head, self.config))

@@ -1,0 +1,114 @@
+"""Builds hybrids out of a teacher's configuration and tensors."""
+
+import copy
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..model import HybridGDNConfig, HybridGDNForCausalLM
+from ..model.configuration_hybrid_gdn import FULL, LINEAR, SLIDING, attention_types
+from ..model.mixer import Decay
+from ..model.version_1 import FAMILIES
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def convertible_layers(config: HybridGDNConfig) -> list[int]:
+    """The teacher's layers that a conversion chooses among. One that slides has a bounded cache already, and stays."""
+    kinds = attention_types(config.teacher_config)
+    # Phi-3.5 and its like state a window that no text can fill.
+    slides_in_name_only = FULL not in kinds and (config.sliding_window or 0) >= config.max_position_embeddings
+    # The first release converted the sliding layers of its families too, and programs rely on that.
+    if slides_in_name_only or config.teacher_model_type in FAMILIES:
+        return list(range(len(kinds)))
+    return [index for index, kind in enumerate(kinds) if kind != SLIDING]
+
+
+def hybrid_config(teacher: PreTrainedConfig, converted: Collection[int] = (), **options: Any) -> HybridGDNConfig:
+    """The configuration of a student whose layers `converted` are GDN. With none, it is the teacher in our wrapper."""
+    text_config = teacher.get_text_config()
+    name = teacher.name_or_path
+    return HybridGDNConfig(
+        teacher_config=text_config,
+        layer_types=[LINEAR if i in converted else kind for i, kind in enumerate(attention_types(text_config))],
+        teacher_name_or_path=os.path.abspath(name) if os.path.exists(name) else name or None,
+        **options,
+    )
+
+
+def text_weights(teacher: PreTrainedModel) -> dict[str, Tensor]:
+    """The tensors of a teacher's text model, under the names that they have in a student."""
+    weights = teacher.get_decoder().state_dict(prefix="model.")
+    return weights | teacher.get_output_embeddings().state_dict(prefix="lm_head.")
+
+
+def _start_what_is_missing(model: PreTrainedModel, given: Collection[str]) -> None:
+    """Give values to the tensors that no checkpoint holds: RoPE's frequencies, and whatever a subclass adds."""
+    for path, module in model.named_modules():
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        missing = {name: tensor for name, tensor in own if f"{path}.{name}".lstrip(".") not in given}
+        for name, tensor in missing.items():
+            empty = torch.empty_like(tensor, device="cpu")
+            setattr(module, name, nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty)
+        if missing:
+            (model.model if path.startswith("model.") else model)._init_weights(module)
+
+
+def assemble(
+    config: HybridGDNConfig,
+    weights: Mapping[str, Tensor],
+    mixers: Mapping[int, nn.Module],
+    model_class: type[HybridGDNForCausalLM] = HybridGDNForCausalLM,
+) -> HybridGDNForCausalLM:
+    """A frozen model that shares its tensors with the teacher's `weights` and with `mixers`."""
+    with torch.device("meta"):
+        model = model_class(config)
+    tensors = dict(weights)
+    for index, mixer in mixers.items():
+        tensors |= mixer.state_dict(prefix=f"model.layers.{index}.linear_attn.")
+    wanted = model.state_dict()
+    if absent := [name for name in wanted if name.startswith(("model.", "lm_head.")) and name not in tensors]:
+        raise ValueError(f"The teacher has no {absent[0]}. Merge any adapters into it first.")
+
+    # Before the teacher's tensors are in place, so that nothing can write to them.
+    _start_what_is_missing(model, tensors)
+    model.load_state_dict({name: tensors[name] for name in wanted if name in tensors}, assign=True, strict=False)
+    if config.tie_word_embeddings:
+        model.lm_head.weight = model.get_input_embeddings().weight
+    return model.eval().requires_grad_(False)
+
+
+def always_fp32(module: nn.Module) -> set[nn.Parameter]:
+    """The parameters that keep their precision whatever the model's."""
+    return {parameter for part in module.modules() if isinstance(part, Decay) for parameter in part.parameters()}
+
+
+def placed(
+    module: Module,
+    device: torch.device,
+    dtype: torch.dtype,
+    copy_tensors: bool = False,
+    replacing: Mapping[int, Any] | None = None,
+) -> Module:
+    """A frozen copy of `module` on `device`. Buffers and the decay's parameters keep their precision.
+
+    Args:
+        copy_tensors: Share no memory with `module`, even where it is on that device and in that precision already.
+        replacing: What stands in the copy for some of the parts or tensors, by their `id`.
+    """
+    copies = dict(replacing or {})
+    replaced = [part for part in module.modules() if id(part) in copies]
+    skipped = {id(tensor) for part in replaced for tensor in (*part.parameters(), *part.buffers())} | copies.keys()
+    exact = always_fp32(module)
+    for buffer in module.buffers():
+        if id(buffer) not in skipped:
+            copies[id(buffer)] = buffer.to(device, copy=True)
+    for parameter in module.parameters():
+        if id(parameter) not in skipped:
+            tensor = parameter.detach().to(device, parameter.dtype if parameter in exact else dtype, copy=copy_tensors)
+            copies[id(parameter)] = nn.Parameter(tensor, requires_grad=False)
+    return copy.deepcopy(module, copies)

@@ -1,0 +1,1 @@
+"""What conversion and distillation train with: the stepper, the KL, learning rates, ranks and the workspace."""

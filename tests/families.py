@@ -1,0 +1,79 @@
+"""A tiny random teacher of every family, each with what sets it apart switched on, and a student for it."""
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from hf_hybrid_gdn import HybridGDNForCausalLM
+from tests import tiny
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+ALTERNATING = {"layer_types": [SLIDING, FULL, FULL, FULL], "sliding_window": 6}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.5, "logits_scaling": 4.0}
+GEMMA = ALTERNATING | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
+EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
+FAMILIES = {
+    "llama": {"attention_bias": True},
+    "mistral": {"sliding_window": None},
+    "ministral": ALTERNATING,
+    "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+    "qwen2": {"rope_parameters": YARN},
+    "qwen3": {},
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE
+    | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope", "mamba_n_heads": 4}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 48},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5},
+    "gemma3_text": GEMMA,
+    "phi3": {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 512},
+    "olmo2": {},
+    "olmo3": ALTERNATING,
+    "smollm3": {"no_rope_layers": [1, 0, 1, 1]},
+    "cohere": {"logit_scale": 0.3, "use_qk_norm": True},
+    "glm4": {},
+    "mixtral": EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
+    # Nothing in the source was written for this one.
+    "starcoder2": {"use_bias": True},
+}
+
+_TEXT = tiny.SHAPE | {"num_hidden_layers": 4}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+VISION_LANGUAGE = {
+    "gemma3": {
+        "text_config": _TEXT | ALTERNATING,
+        "vision_config": _VISION | {"image_size": 32},
+        "mm_tokens_per_image": 4,
+    },
+    "mistral3": {
+        "text_config": _TEXT | {"model_type": "mistral", "sliding_window": None},
+        "vision_config": _VISION | {"model_type": "pixtral", "head_dim": 8},
+    },
+    "qwen2_5_vl": {"text_config": _TEXT | _MROPE, "vision_config": _QWEN_VISION},
+    "qwen3_vl": {"text_config": _TEXT | _MROPE, "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},
+}
+
+
+def teacher(family, **options):
+    if family in VISION_LANGUAGE:
+        config = AutoConfig.for_model(family, **VISION_LANGUAGE[family])
+        return tiny.scramble(AutoModelForImageTextToText.from_config(config), 0)
+    return tiny.teacher(family, **FAMILIES[family] | options)
+
+
+def student(source, **options):
+    """Layer 2 is kept. The new weights are far from where they start, so that mistakes show."""
+    usual = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False, "distributed": False}
+    model = HybridGDNForCausalLM.from_teacher(source, **usual | {"keep": [2]} | options)
+    with torch.no_grad():
+        for index, block in enumerate(model.model.layers):
+            if hasattr(block, "linear_attn"):
+                taught = {
+                    name: x.clone() for name, x in source.get_decoder().layers[index].self_attn.state_dict().items()
+                }
+                tiny.scramble(block.linear_attn, index)
+                if model.config.window:
+                    block.linear_attn.load_state_dict(taught, strict=False)
+    return model

@@ -1,0 +1,60 @@
+"""What was saved with, or written against, format version 1. The checkpoints were made by that release."""
+
+import json
+from pathlib import Path
+
+import pytest
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from hf_hybrid_gdn import HybridGDNConfig
+from tests import tiny
+
+CHECKPOINTS = sorted((Path(__file__).parent / "checkpoints").glob("v1_*"))
+
+
+def check_logits(model, folder):
+    expected = load_file(folder / "expected.safetensors")
+    tiny.close(model(expected["input_ids"]).logits[:, -16:], expected["logits"], 2e-5)
+
+
+@pytest.mark.parametrize("folder", CHECKPOINTS, ids=lambda folder: folder.name)
+def test_a_student_loads_whole_with_its_fields_and_logits_and_saves_again(folder, tmp_path):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values())
+    model.save_pretrained(tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+    fields = json.loads((folder / "config.json").read_text())
+    for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        check_logits(each, folder)
+        for name in fields.keys() - {"format_version", "dtype", "transformers_version"}:
+            assert getattr(each.config, name) == fields[name], name
+
+
+@pytest.mark.parametrize("folder", [each for each in CHECKPOINTS if (each / "adapter").exists()], ids=lambda f: f.name)
+def test_an_adapter_loads_with_its_logits(folder):
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), folder / "adapter")
+    check_logits(model, folder / "adapter")
+    check_logits(model.merge_and_unload(), folder / "adapter")
+
+
+def test_a_flat_field_reaches_the_decoder_and_the_saved_file(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 50.0}
+    tiny.hybrid().save_pretrained(tmp_path)
+    changed = AutoModelForCausalLM.from_pretrained(tmp_path, rope_parameters=rope)
+    tiny.close(changed(tiny.tokens(1, 9)).logits, tiny.hybrid(rope_parameters=rope)(tiny.tokens(1, 9)).logits, 0)
+    changed.resize_token_embeddings(300, mean_resizing=False)
+    changed.save_pretrained(tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path)(tiny.tokens(1, 9)).logits.shape[-1] == 300
+
+
+def test_the_defaults_are_the_same():
+    config = HybridGDNConfig()
+    assert (config.hidden_size, config.num_key_value_heads, config.head_dim, config.eos_token_id) == (576, 9, 64, None)
+    assert config.kept_layers == list(range(0, 30, 4)) and config.teacher_model_type == "llama"
+
+
+def test_the_objective_argument_still_works():
+    with pytest.warns(FutureWarning, match=r"f\(model\)"):
+        assert tiny.hybrid()(objective=lambda model: model.lm_head.weight.sum() * 0 + 7).loss == 7
