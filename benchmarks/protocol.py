@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 
 from hf_hybrid_gdn.data.passkeys import Probe
 from hf_hybrid_gdn.data.sources import windows
-from hf_hybrid_gdn.evaluate.evaluation import recall_probes
 from hf_hybrid_gdn.evaluate.measures import answers_exactly, text_scores
+from hf_hybrid_gdn.evaluate.tasks import probes as recall_probes
 
 MEASURES = ("ppl", "ppl_4k", "lambada", "key_1k", "key_4k", "key_4k_strict", "multikey_1k")
 TASKS = ("piqa", "arc_easy")
@@ -62,8 +62,7 @@ class Protocol:
         probes = self.lambada
         if name != "lambada":
             task, length = _RECALL[name.removesuffix("_strict")]
-            cells = recall_probes(self.tokenizer, self.ids[0], [task], [length], self.trials)
-            probes = [probe for cell in cells.values() for probe in cell]
+            probes = [probe for _, probe in recall_probes(task, self.tokenizer, self.ids[0], length, self.trials)]
         if name.endswith("_strict"):  # the model must also choose to answer, by giving the space before the key
             probes = [Probe(probe.ids, probe.answer_length + 1) for probe in probes]
         return 100 * sum(answers_exactly(model, probes)) / len(probes)

@@ -9,7 +9,9 @@ from .data.sources import TextSource
 from .distill.lora import lora_config
 from .evaluate import Evaluation, evaluate
 from .model import HybridGDNConfig, HybridGDNForCausalLM, HybridGDNModel
+from .planning import Plan, plan
 from .publish import Export, export
+from .version import __version__
 
 if TYPE_CHECKING:
     from .distill.arguments import HybridDistillationArguments
@@ -29,11 +31,14 @@ __all__ = [
     "HybridGDNConfig",
     "HybridGDNForCausalLM",
     "HybridGDNModel",
+    "Plan",
     "Recipe",
     "TextSource",
+    "__version__",
     "evaluate",
     "export",
     "lora_config",
+    "plan",
 ]
 
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -26,6 +27,9 @@ def test_convert_saves_a_whole_student_and_reports(teacher_folder, tmp_path, mon
     result = run("convert", teacher_folder, out, "--steps", 3, "--keep", "0,2", "--window", 8)
     assert result.exit_code == 0 and list(out.parent.iterdir()) == [out]
     assert all(part in result.stdout for part in (str(out), "teacher", "perplexity", "pass key", "Sample: The best"))
+    assert result.stdout.index("Saved: At 512") < result.stdout.index("Lost: On the") < result.stdout.index("chat KL")
+    card = (out / "README.md").read_text()
+    assert card.index("- Saved:") < card.index("- Lost:") < card.index("- Warning: Recall") < card.index("## ")
     assert "Aligning layers" in result.stderr and "Warning: Recall has collapsed" in result.stderr
     student = AutoModelForCausalLM.from_pretrained(out)
     assert (student.config.kept_layers, student.config.window) == ([0, 2], 8)
@@ -57,6 +61,30 @@ def test_a_mistake_is_one_message_and_leaves_nothing(teacher_folder, tmp_path, o
     result = run("convert", teacher_folder, tmp_path / "out", *options)
     assert result.exit_code == 1 and result.stderr.startswith("Error: ") and message in result.stderr
     assert list(tmp_path.iterdir()) == [teacher_folder]
+
+
+def test_evaluate_answers_the_users_prompts(teacher_folder, tmp_path):
+    (tmp_path / "mine.jsonl").write_text('{"prompt": "My own question"}\n')
+    options = (
+        "--prompts",
+        tmp_path / "mine.jsonl",
+        "--replies",
+        tmp_path / "r.md",
+        "--tasks",
+        "records",
+        "--trials",
+        1,
+    )
+    figures = json.loads(run("evaluate", teacher_folder, "--teacher", teacher_folder, *options, "--json", "-").stdout)
+    assert figures["chat"]["prompts"] == 1 and figures["recall_rates"][0]["task"] == "records"
+    assert "My own question" in (tmp_path / "r.md").read_text()
+    assert "already exists" in run("evaluate", teacher_folder, *options).stderr
+
+
+def test_the_version_and_the_order_of_the_help():
+    assert run("--version").stdout == f"hybrid-gdn {importlib.metadata.version('hf-hybrid-gdn')}\n"
+    page = run("convert", "--help").stdout
+    assert page.index("--keep") < page.index("--seed") < page.index("Ablations") < page.index("--init")
 
 
 def test_debug_shows_the_traceback(teacher_folder, tmp_path):

@@ -259,7 +259,7 @@ def test_conversion_repeats_and_graphs_change_nothing(window, monkeypatch):
     assert all(layer["error_after"] < layer["error_before"] for layer in student.conversion_report["layers"])
     tiny.close(convert(window=window).state_dict(), student.state_dict(), 0)
     with monkeypatch.context() as spilling:
-        spilling.setattr(capture, "_MOST_ON_DEVICE", 0)
+        spilling.setattr(capture, "MOST_ON_DEVICE", 0)
         tiny.close(convert(window=window, output_device="cpu").state_dict(), student.cpu().state_dict(), 0)
     student.cuda()
     monkeypatch.setattr(stepping, "_EAGER_STEPS", 1000)

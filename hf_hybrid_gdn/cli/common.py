@@ -22,18 +22,25 @@ _USER_ERRORS = (
     *(ValueError, TypeError, OSError, FloatingPointError),
     *(SafetensorError, StrictDataclassError, torch.OutOfMemoryError),
 )
-_FILES, _HUB = "Reading text", "The Hub"
+# The panels of the help.
+MORE, _FILES, HUB = "More options", "Reading text", "The Hub"
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...", show_default="cuda if there is one")]
-Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="as saved; CPU: float32")]
-Text = Annotated[str | None, typer.Option(help="Text to score: file, folder or Hub dataset.", show_default="a sample")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="float32, bfloat16 or float16.", show_default="as saved; CPU: float32", rich_help_panel=MORE),
+]
+Text = Annotated[
+    str | None,
+    typer.Option(help="Text to score: file, folder or Hub dataset.", show_default="a sample", rich_help_panel=MORE),
+]
 Column = Annotated[str | None, typer.Option(help="The column with the text or the messages.", rich_help_panel=_FILES)]
 Encoding = Annotated[str | None, typer.Option(help="For files that are not Unicode: cp1252.", rich_help_panel=_FILES)]
 Delimiter = Annotated[str | None, typer.Option(help="What parts a table's cells.", rich_help_panel=_FILES)]
-Push = Annotated[str | None, typer.Option(metavar="REPO", help="Then upload to the Hub.", rich_help_panel=_HUB)]
-Private = Annotated[bool, typer.Option("--private", help="Make a new repository private.", rich_help_panel=_HUB)]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a repository's model.", rich_help_panel=_HUB)]
-Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
-Token = Annotated[str | None, typer.Option(help="A Hub token.", show_default="your login", rich_help_panel=_HUB)]
+Push = Annotated[str | None, typer.Option(metavar="REPO", help="Then upload to the Hub.", rich_help_panel=HUB)]
+Private = Annotated[bool, typer.Option("--private", help="Make a new repository private.", rich_help_panel=HUB)]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a repository's model.", rich_help_panel=HUB)]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.", rich_help_panel=MORE)]
+Token = Annotated[str | None, typer.Option(help="A Hub token.", show_default="your login", rich_help_panel=HUB)]
 
 
 @contextlib.contextmanager
@@ -58,10 +65,14 @@ def integers(text: str, option: str) -> list[int]:
         raise ValueError(f"{option} takes whole numbers with commas between them, not {text!r}.") from None
 
 
+def cell_delimiter(typed: str | None) -> str | None:
+    return "\t" if typed == r"\t" else typed
+
+
 def text_source(name: str | None, column: str | None, encoding: str | None, delimiter: str | None) -> TextSource | None:
     if name is None:
         return None
-    source = TextSource(name, column, encoding, "\t" if delimiter == r"\t" else delimiter)
+    source = TextSource(name, column, encoding, cell_delimiter(delimiter))
     check_source(source)
     return source
 

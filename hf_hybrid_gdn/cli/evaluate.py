@@ -6,9 +6,24 @@ from typing import Annotated
 
 import typer
 
+from ..data.sources import TextSource
 from ..evaluate import evaluate as evaluate_model
+from ..evaluate.tasks import DEFAULT_TASKS, TASKS
 from ..outputs import check_free, staged
-from .common import Column, Debug, Delimiter, Device, Dtype, Encoding, Text, integers, plain_errors, show, text_source
+from .common import (
+    Column,
+    Debug,
+    Delimiter,
+    Device,
+    Dtype,
+    Encoding,
+    Text,
+    cell_delimiter,
+    errors,
+    plain_errors,
+    show,
+    text_source,
+)
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -16,12 +31,22 @@ _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 def evaluate(
     model: Annotated[str, typer.Argument(help="Hub id or folder of any causal language model.")],
     teacher: Annotated[str | None, typer.Option(help="A model to compare with.")] = None,
+    prompts: Annotated[
+        str | None,
+        typer.Option(help="Your prompts or chats: file, folder or Hub dataset.", show_default="a built-in set"),
+    ] = None,
+    replies: Annotated[Path | None, typer.Option(help="Write the answers side by side in this Markdown file.")] = None,
+    tasks: Annotated[str, typer.Option(help=f"all, or some of: {', '.join(TASKS)}.")] = ",".join(DEFAULT_TASKS),
     text: Text = None,
     tokens: Annotated[int, typer.Option(help="The most tokens to score.")] = 16384,
     lengths: Annotated[
-        str | None, typer.Option(help="Context lengths, as in 1024,4096.", show_default="1024; GPU: also 4096")
+        str | None, typer.Option(help="Context lengths, as in 4096,32K.", show_default="1024; GPU: also 4096")
     ] = None,
     trials: Annotated[int | None, typer.Option(help="Keys per task and length.", show_default="10; GPU: 100")] = None,
+    chats: Annotated[
+        int | None, typer.Option(help="The most prompts to answer; 0 skips chat.", show_default="200; ours on a CPU: 8")
+    ] = None,
+    answer_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 192,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write JSON here; - prints it alone.")] = None,
     heat_map: Annotated[Path | None, typer.Option(help="Draw recall in this .png, .svg or .pdf file.")] = None,
     seed: int = 0,
@@ -32,17 +57,30 @@ def evaluate(
     delimiter: Delimiter = None,
     debug: Debug = False,
 ) -> None:
-    """Measure MODEL's perplexity, closeness to a teacher, recall and cache size."""
+    """Measure MODEL's chat, recall, perplexity and cache size, beside its teacher's."""
     with plain_errors(debug):
         print_json = str(json_file) == "-"
-        for path in filter(None, (None if print_json else json_file, heat_map)):
+        for path in filter(None, (None if print_json else json_file, heat_map, replies)):
             check_free(path, folder=False)
         if heat_map is not None and (heat_map.suffix.lower() not in _IMAGE_SUFFIXES or trials == 0):
             raise ValueError(f"--heat-map needs --trials above 0 and a name ending in {', '.join(_IMAGE_SUFFIXES)}.")
-        sizes = None if lengths is None else integers(lengths, "--lengths")
-        source = text_source(text, column, encoding, delimiter)
+        if replies is not None and chats == 0:
+            raise ValueError("--replies needs --chats above 0.")
         result = evaluate_model(
-            model, teacher, source, tokens=tokens, lengths=sizes, trials=trials, seed=seed, device=device, dtype=dtype
+            model,
+            teacher,
+            text_source(text, column, encoding, delimiter),
+            # `evaluate` checks this source itself, since it knows more names for the column.
+            prompts=None if prompts is None else TextSource(prompts, column, encoding, cell_delimiter(delimiter)),
+            tokens=tokens,
+            lengths=lengths,
+            trials=trials,
+            tasks=[task.strip() for task in tasks.split(",") if task.strip()],
+            chats=chats,
+            answer_tokens=answer_tokens,
+            seed=seed,
+            device=device,
+            dtype=dtype,
         )
         document = json.dumps(result.to_dict(), indent=1)
         if print_json:
@@ -55,3 +93,7 @@ def evaluate(
         if heat_map is not None:
             with staged(heat_map, folder=False) as file:
                 result.save_heat_map(file)
+        if replies is not None and result.chat is None:
+            errors.print(f"Warning: {replies} was not written. {' '.join(result.notes)}", style="yellow")
+        elif replies is not None:
+            result.save_replies(replies)

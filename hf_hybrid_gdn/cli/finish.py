@@ -14,10 +14,15 @@ from ..distill.teacher import hub_options
 from ..evaluate import evaluate
 from ..outputs import staged
 from ..publish.hub import check_destination, upload
+from ..publish.verdict import verdict
 from ..teachers.loading import load_language_model
-from .common import console, errors, show
+from .common import console, errors
 
 _PROMPT = "The best way to learn a new language is"
+# On a CPU, as much as a small teacher gets through in about a minute.
+_CPU_EFFORT: dict[str, Any] = {"tokens": 1024, "trials": 4, "chats": 5, "answer_tokens": 80, "by_position": False}
+_GPU_EFFORT: dict[str, Any] = {"tokens": 4096, "trials": 50, "answer_tokens": 128}
+_SHORTEST_FOR_RECORDS = 512
 
 
 def is_first_rank() -> bool:
@@ -53,9 +58,17 @@ def _continuation(student: Any) -> str:
 def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
     hub = {"token": token, **hub_options(teacher, student.config)}
     model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
-    trials = 5 if student.device.type == "cpu" else 20
-    show(evaluate(student, model, text, tokens=4096, trials=trials, tasks=["passkey"], record=True))
+    effort = _CPU_EFFORT if student.device.type == "cpu" else _GPU_EFFORT
+    roomy = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
+    tasks = ["passkey", "records"] if roomy else ["passkey"]
+    result = evaluate(student, model, text, tasks=tasks, record=True, **effort)
     student.save_report(out)
+    for label, sentence in verdict(student, result):
+        if label == "Warning":
+            errors.print(f"{label}: {sentence}", style="yellow")
+        else:
+            console.print(f"{label}: {sentence}")
+    console.print(result, soft_wrap=False)
     console.print(f"Sample: {_continuation(student)}")
 
 
@@ -69,7 +82,7 @@ def finish(
         if logs is not None and logs.is_dir():
             shutil.copytree(logs, folder / logs.name)
     shutil.rmtree(_unfinished(target), ignore_errors=True)
-    console.print(f"Saved the student in {out}. Softmax layers: {student.config.kept_layers}.")
+    console.print(f"The student is in {out}. Softmax layers: {student.config.kept_layers}.")
     if student.teacher_tokenizer is None:
         errors.print("Warning: the teacher has no tokenizer, so nothing was evaluated. Pass --tokenizer.")
     else:

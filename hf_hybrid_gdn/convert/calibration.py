@@ -54,7 +54,7 @@ class Calibration:
         return plant_spans(self.probe_text(context), self.alphabets, generator, _PROBE_SPACING)
 
 
-def _row_counts(recipe: Recipe, length: int) -> tuple[int, int]:
+def row_counts(recipe: Recipe, length: int) -> tuple[int, int]:
     """How many rows to train on and to hold out."""
     aligning = max(recipe.steps, 4) * recipe.batch_size * recipe.sequence_length
     read = max(aligning, recipe.polish_steps * recipe.polish_batch_size * recipe.polish_length)
@@ -74,7 +74,7 @@ def read_calibration(
         )
     length = min(recipe.sequence_length, config.max_position_embeddings, ids.shape[1], ids.numel() // 2)
     rows = windows(ids, length)
-    train, held_out = _row_counts(recipe, length)
+    train, held_out = row_counts(recipe, length)
     if len(rows) < train + held_out:
         held_out = max(min(held_out, len(rows) // 8), len(rows) - train, 1)
     if len(rows) - held_out < train / 8:
@@ -92,7 +92,7 @@ def write_calibration(
 ) -> Calibration:
     """Text sampled from the teacher. A long row joins several samples, since short ones are far cheaper to draw."""
     length = min(recipe.sequence_length, teacher.config.max_position_embeddings)
-    train, held_out = _row_counts(recipe, length)
+    train, held_out = row_counts(recipe, length)
     parts = -(-length // _SAMPLE_LENGTH)
     shape = (train + held_out) * parts, -(-length // parts)
     with tqdm(desc="Sampling the teacher", total=shape[0] * shape[1], unit="tok", disable=not progress) as bar:

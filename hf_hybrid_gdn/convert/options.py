@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 import operator
 import os
 from collections.abc import Sequence
@@ -15,19 +14,20 @@ import torch
 from ..data.sources import check_source
 from ..model.configuration_hybrid_gdn import READOUTS, check_choice
 from ..outputs import check_writable
+from ..quantities import parse_share
 from .recipe import Recipe
 
 INITS = ("taylor", "taylor_only", "align_only", "zero_gate", "small_gate", "copy")
 ALIGNED_INITS = ("taylor", "align_only")
 SELECTIONS = ("kl", "uniform", "ppl", "ga_s2")
-_KEEP = "`keep` is a share from 0 to 1, such as 0.25, or a list of layer indices, such as [0, 16]"
+_KEEP = "`keep` is a share from 0 to 1, such as 0.25, 25% or 1/4, or a list of layer indices, such as [0, 16]"
 
 
 @dataclass(frozen=True)
 class Options:
     """The arguments of `from_teacher`, which describes them and holds their defaults."""
 
-    keep: float | Sequence[int]
+    keep: float | str | Sequence[int]
     window: int | None
     calibration: Any
     recipe: str | Recipe
@@ -77,12 +77,14 @@ def resolve_recipe(recipe: str | Recipe, device: torch.device) -> Recipe:
     return Recipe.named(("standard" if device.type == "cuda" else "quick") if recipe == "auto" else recipe)
 
 
-def check_keep(keep: float | Sequence[int]) -> float | list[int]:
+def check_keep(keep: float | str | Sequence[int]) -> float | list[int]:
     """A share, or sorted layer indices."""
-    if isinstance(keep, numbers.Real) and not isinstance(keep, bool):
-        if not 0 <= float(keep) <= 1:
+    if (share := parse_share(keep)) is not None:
+        if not 0 <= share <= 1:
             raise ValueError(f"{_KEEP}, not {keep}.")
-        return float(keep)
+        return share
+    if isinstance(keep, str):
+        raise ValueError(f"{_KEEP}, not {keep!r}.")
     try:
         layers = [operator.index(index) for index in keep]  # type: ignore[union-attr]
     except TypeError:

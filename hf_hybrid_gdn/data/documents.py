@@ -15,6 +15,10 @@ COLUMNS = ("text", "content", "messages", "input_ids")
 Document = str | list[Any] | Mapping[str, Any]
 
 
+class NoColumnError(ValueError):
+    """None of a row's columns has one of the names that were looked for."""
+
+
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
@@ -27,7 +31,7 @@ def _cell(row: Mapping[str, Any], column: str | None, place: object) -> Any:
     advice = "Choose with --column NAME, or TextSource(source, column=NAME)."
     if not names:
         shown = [str(name)[:40] for name in row][:20]
-        raise ValueError(
+        raise NoColumnError(
             f"The rows of {place} have columns {shown}, and none is called {' or '.join(wanted)}. {advice}"
         )
     filled = [name for name in names if not _is_blank(row[name])]

@@ -142,7 +142,10 @@ def is_indexed(rows: Any) -> bool:
     return hasattr(rows, "__len__") and hasattr(rows, "__getitem__") and not isinstance(rows, str)
 
 
-def _documents(text: TextSource, tokens: int | None, generator: torch.Generator | None) -> Iterator[Document]:
+def documents(
+    text: TextSource, tokens: int | None = None, generator: torch.Generator | None = None
+) -> Iterator[Document]:
+    """Each text, chat or row of token ids. The other arguments are those of `read_documents`."""
     if paths := source_files(text):
         rng = random.Random(0 if generator is None else generator.initial_seed())
         if tokens is None:
@@ -169,7 +172,7 @@ def read_documents(
 
     Files that hold far more than `tokens` are sampled. With a `generator`, a list or Dataset is read in random order.
     """
-    for document in _documents(TextSource.of(source), tokens, generator):
+    for document in documents(TextSource.of(source), tokens, generator):
         ids, labels = tokenise(document, tokenizer)
         if ids:
             yield ids, labels

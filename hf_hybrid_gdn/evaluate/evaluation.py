@@ -1,6 +1,7 @@
-"""`evaluate`: gathers the text and the probes, and measures each model on them."""
+"""`evaluate`: gathers the text, the probes and the prompts, and measures each model on them."""
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from importlib import resources
@@ -9,47 +10,57 @@ from typing import Any
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from ..capacity import resolve_device, resolve_dtype
+from ..capacity import out_of_memory_advice, resolve_device, resolve_dtype
 from ..data.overlap import overlaps
-from ..data.passkeys import Probe, passkey_probe
 from ..data.sources import check_source, read_tokens, windows
+from ..loading import explaining_missing
 from ..model.configuration_hybrid_gdn import check_choice
-from ..teachers.loading import find_tokenizer, load_language_model
+from ..quantities import parse_lengths
+from ..teachers.loading import Source, find_tokenizer, load_language_model
 from ..teachers.parity import evaluating
-from .measures import answers_exactly, cache_bytes, text_scores
+from .chat import chat_scores
+from .measures import cache_bytes, perplexity_by_position, recall_cells, text_scores
+from .prompts import read_prompts
 from .record import record_evaluation
-from .results import TASKS, Evaluation, RecallCell, Scores
+from .results import USUAL_ADVICE, Evaluation, RecallCell, Scores
+from .tasks import DEFAULT_TASKS, TASKS, probes
 
-_DEPTHS = 5
 _WINDOW = 512
 _READ_TOKENS = 400_000
-ProbeCells = dict[tuple[str, int, float], list[Probe]]
+_MOST_GIVEN_CHATS = 200
+_LESS_MEMORY = "Use shorter `lengths` or prompts, or a smaller `dtype`, or evaluate each model on its own."
 
 
-def recall_probes(
-    tokenizer: Any, filler: Tensor, tasks: Sequence[str], lengths: Sequence[int], trials: int, seed: int = 0
-) -> ProbeCells:
-    """For each task and length, `trials` probes at evenly spaced depths, grouped by (task, length, depth band)."""
-    cells: ProbeCells = {}
-    for task in tasks:
-        for length in lengths:
-            generator = torch.Generator().manual_seed(seed)
-            for depth in ((trial + 0.5) / trials for trial in range(trials)):
-                probe = passkey_probe(tokenizer, filler, length, depth, TASKS[task], generator)
-                cells.setdefault((task, length, (int(depth * _DEPTHS) + 0.5) / _DEPTHS), []).append(probe)
-    return cells
+def _name(model: Source) -> str | os.PathLike:
+    return model if isinstance(model, str | os.PathLike) else model.name_or_path
 
 
-def _held_out_text(model: PreTrainedModel, text: Any, tokenizer: Any, context: int, tokens: int) -> tuple[Tensor, int]:
-    """Windows of the text that the model was not calibrated on, and how many others there were."""
+def _config(model: Source) -> PreTrainedConfig:
+    if not isinstance(model, str | os.PathLike):
+        return model.config.get_text_config()
+    with explaining_missing(model):
+        return AutoConfig.from_pretrained(model).get_text_config()
+
+
+def _load(model: Source, device: torch.device, dtype: torch.dtype | None) -> PreTrainedModel:
+    if not isinstance(model, str | os.PathLike):
+        return model
+    return load_language_model(model, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto")).to(device)
+
+
+def _text_windows(text: Any, tokenizer: Any, vocab_size: int, context: int, tokens: int) -> Tensor:
     if text is None:
         text = [resources.files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")]
-    ids = read_tokens(text, tokenizer, model.config.get_text_config().vocab_size, max(tokens, _READ_TOKENS))
+    ids = read_tokens(text, tokenizer, vocab_size, max(tokens, _READ_TOKENS))
     if ids.shape[1] < 2:
         raise ValueError("The evaluation text is empty. Give at least a sentence.")
-    rows = windows(ids, min(_WINDOW, context, ids.shape[1]))
+    return windows(ids, min(_WINDOW, context, ids.shape[1]))
+
+
+def _held_out(model: PreTrainedModel, rows: Tensor) -> tuple[Tensor, int]:
+    """The rows that the model was not calibrated on, and how many others there were."""
     report = getattr(model, "conversion_report", None) or {}
     seen = overlaps(rows, report.get("calibration", {}).get("fingerprints", ""))
     if seen.all() or seen.float().mean() > 0.25:
@@ -62,24 +73,26 @@ def _held_out_text(model: PreTrainedModel, text: Any, tokenizer: Any, context: i
     return rows[~seen], int(seen.sum())
 
 
-def _load(model: str | os.PathLike | PreTrainedModel, device: Any, dtype: Any) -> PreTrainedModel:
-    if not isinstance(model, str | os.PathLike):
-        return model
-    device = resolve_device(device)
-    dtype = resolve_dtype(dtype) or (torch.float32 if device.type == "cpu" else "auto")
-    return load_language_model(model, dtype=dtype).to(device)
+def _advice(config: PreTrainedConfig) -> str:
+    if getattr(config, "window", None):
+        return "Convert with a larger `keep` or `window`, or distil this student."
+    return USUAL_ADVICE
 
 
 def evaluate(
-    model: str | os.PathLike | PreTrainedModel,
-    teacher: str | os.PathLike | PreTrainedModel | None = None,
+    model: Source,
+    teacher: Source | None = None,
     text: Any = None,
     *,
+    prompts: Any = None,
     tokenizer: Any = None,
     tokens: int = 16384,
-    lengths: Sequence[int] | None = None,
+    lengths: Sequence[int | str] | None = None,
     trials: int | None = None,
-    tasks: Sequence[str] = tuple(TASKS),
+    tasks: Sequence[str] = DEFAULT_TASKS,
+    chats: int | None = None,
+    answer_tokens: int = 192,
+    by_position: bool = True,
     seed: int = 0,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
@@ -93,66 +106,112 @@ def evaluate(
         teacher: The same, for the model to compare with. It must have the same vocabulary.
         text: Anything that `calibration` accepts. It is scored, and it is the filler of the recall probes.
             The default is a short sample that comes with the package.
+        prompts: Your own prompts or chats, from any such source. The default is a set that comes with the package.
         tokenizer: By default the model's, or else the teacher's.
-        tokens: The most tokens to score, in windows of 512.
-        lengths: Context lengths for recall and cache size. By default 1,024, and on a GPU 4,096 too.
+        tokens: The most tokens to score, in windows of 512, and again in rows of the longest length.
+        lengths: Context lengths, as in 4096 or "32K". By default 1,024, and on a GPU 4,096 too.
         trials: Probes for each task and length. By default 100 on a GPU and 10 on a CPU.
-        tasks: Any of "passkey" and "multikey".
+        tasks: "all", or any of "passkey", "multikey", "multivalue", "multiquery", "variables", "common_words" and
+            "records".
+        chats: The most prompts to answer; 0 skips chat. By default 200 of yours, or all of ours (8 on a CPU).
+        answer_tokens: The longest answer.
+        by_position: Whether to measure perplexity by position, up to the longest length.
         seed: Fixes the keys and their filler.
         device: Where to put models that are given by name.
         dtype: Their precision. By default fp32 on a CPU, and elsewhere as saved.
         record: Keep the figures in a loaded student's report, so that its card shows them.
         progress: Whether to show progress bars.
+
+    Example:
+        >>> result = evaluate("out", teacher="ibm-granite/granite-4.0-350m", prompts=["Hello!"])  # doctest: +SKIP
+        >>> result.to_dict()["chat"]["kl"]  # doctest: +SKIP
     """
+    tasks = list(dict.fromkeys([tasks] if isinstance(tasks, str) else tasks))
     for task in tasks:
-        check_choice("task", task, tuple(TASKS))
-    if tokens < 2 or (trials or 0) < 0 or min(lengths or [1]) < 1:
-        raise ValueError("`tokens` must be at least 2, `lengths` at least 1, and `trials` not negative.")
+        check_choice("task", task, (*TASKS, "all"))
+    tasks = list(TASKS) if "all" in tasks else tasks
+    asked = None if lengths is None else parse_lengths(lengths)
+    if tokens < 2 or answer_tokens < 1 or min(trials or 0, chats or 0) < 0:
+        raise ValueError(
+            "`tokens` must be at least 2, `answer_tokens` at least 1, and `trials` and `chats` not negative."
+        )
     if text is not None:
         check_source(text)
     if record and not hasattr(model, "conversion_report"):
         raise TypeError("`record` keeps the figures in a student's report, so `model` must be a loaded student.")
-    models = [_load(each, device, dtype) for each in (model, teacher) if each is not None]
-    configs = [each.config.get_text_config() for each in models]
+    place, precision = resolve_device(device), resolve_dtype(dtype)
+
+    # Everything that can be refused is checked before any weights are read.
+    sources = [each for each in (model, teacher) if each is not None]
+    configs = [_config(each) for each in sources]
     if configs[0].vocab_size != configs[-1].vocab_size:
         raise ValueError(
             f"The model has {configs[0].vocab_size} tokens and the teacher {configs[-1].vocab_size}, so they "
             "cannot be compared token by token. Evaluate each on its own."
         )
-    tokenizer = tokenizer or getattr(models[0], "teacher_tokenizer", None)
-    tokenizer = tokenizer or find_tokenizer(models[0].name_or_path) or find_tokenizer(models[-1].name_or_path)
-
-    on_cpu = models[0].device.type == "cpu"
-    context = min(getattr(config, "max_position_embeddings", None) or 2**62 for config in configs)
-    if lengths is None:
-        lengths = [min(length, context) for length in ((1024,) if on_cpu else (1024, 4096))]
-    if max(lengths, default=0) > context:
+    tokenizer = tokenizer or getattr(model, "teacher_tokenizer", None)
+    tokenizer = tokenizer or find_tokenizer(_name(sources[0])) or find_tokenizer(_name(sources[-1]))
+    on_cpu = getattr(model, "device", place).type == "cpu"
+    context = min(getattr(config, "max_position_embeddings", None) or sys.maxsize for config in configs)
+    if asked is None:
+        asked = sorted({min(length, context) for length in ((1024,) if on_cpu else (1024, 4096))})
+    longest = max(asked, default=0)
+    if longest > context:
         raise ValueError(f"The model's context is {context} tokens. Keep `lengths` within it.")
-    lengths, trials = sorted(set(lengths)), (10 if on_cpu else 100) if trials is None else trials
-    rows, overlapping = _held_out_text(models[0], text, tokenizer, context, tokens)
+    trials = (10 if on_cpu else 100) if trials is None else trials
+    if chats is None:
+        chats = 8 if on_cpu and prompts is None else _MOST_GIVEN_CHATS
+
+    questions, skipped = read_prompts(prompts, tokenizer, chats, context) if chats else ([], None)
+    notes = [f"Chat was skipped: {skipped}."] if skipped else []
+    if prompts is not None and len(questions) == chats > 0:
+        notes.append(f"At most {chats} prompts are answered. Raise `chats` for more.")
+    rows = _text_windows(text, tokenizer, configs[0].vocab_size, context, max(tokens, longest))
     if tokenizer is None and trials and tasks:
         raise ValueError("Recall probes need a tokenizer. Pass tokenizer=..., or trials=0 to go without them.")
-    filler, rows = rows.flatten(), rows[: max(tokens // rows.shape[1], 1), :tokens]
-    cells = recall_probes(tokenizer, filler, tasks, lengths, trials, seed)
+    probed = [(task, length) for task in tasks for length in asked if trials]
+    for task, length in probed:
+        next(probes(task, tokenizer, rows.flatten(), length, trials, seed))
 
-    with evaluating(*models):
-        figures, scores = text_scores(models[0], rows, *models[1:]), []
-        for each, name, prefix in zip(models, ("model", "teacher"), ("", "teacher_"), strict=False):
-            recall = [
-                RecallCell(task, length, depth, correct=sum(answers_exactly(each, probes)), trials=len(probes))
-                for (task, length, depth), probes in tqdm(
-                    cells.items(), f"Probing the {name}'s recall", disable=not (progress and cells)
-                )
-            ]
-            sizes = {length: cache_bytes(each, filler[torch.arange(length) % len(filler)]) for length in lengths}
-            scores.append(Scores(figures[f"{prefix}perplexity"], recall, sizes))
+    with out_of_memory_advice("the evaluation", _LESS_MEMORY):
+        models = [_load(each, place, precision) for each in sources]
+        rows, overlapping = _held_out(models[0], rows)
+        filler = rows.flatten()
+        rows = rows[: max(tokens // rows.shape[1], 1), :tokens]
+        long_rows = None
+        if by_position and longest > rows.shape[1]:
+            long_rows = windows(filler[None], min(longest, len(filler)))[: max(tokens // longest, 1)]
+            if len(filler) < longest:
+                notes.append(f"The text reaches only position {len(filler):,}. Give a longer `text` to see drift.")
+
+        def scores(scored: PreTrainedModel, name: str, perplexity: float) -> Scores:
+            recall: list[RecallCell] = []
+            for task, length in tqdm(probed, f"Probing the {name}'s recall", disable=not (progress and probed)):
+                recall += recall_cells(scored, task, length, probes(task, tokenizer, filler, length, trials, seed))
+            sizes = {length: cache_bytes(scored, filler[torch.arange(length) % len(filler)]) for length in asked}
+            bands = [] if long_rows is None else perplexity_by_position(scored, long_rows)
+            return Scores(perplexity, recall, sizes, bands)
+
+        with evaluating(*models):
+            figures = text_scores(models[0], rows, *models[1:])
+            own = scores(models[0], "model", figures["perplexity"])
+            other = None if teacher is None else scores(models[1], "teacher", figures["teacher_perplexity"])
+            chat = None
+            if questions:
+                origin = "built-in" if prompts is None else "given"
+                with tqdm(desc="Answering", total=len(models) * len(questions), disable=not progress) as bar:
+                    chat = chat_scores(models, tokenizer, questions, origin, answer_tokens, context, bar.update)
+
     result = Evaluation(
-        model=scores[0],
-        teacher=scores[1] if teacher is not None else None,
+        model=own,
+        teacher=other,
         kl=figures.get("kl"),
         agreement=figures.get("agreement"),
         tokens=rows[:, 1:].numel(),
         overlapping_windows=overlapping,
+        chat=chat,
+        notes=notes,
+        advice=_advice(configs[0]),
     )
     if record:
         record_evaluation(model, result, own_text=text is not None)

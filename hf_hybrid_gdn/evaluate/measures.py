@@ -1,7 +1,9 @@
 """The single measurements that an evaluation is made of."""
 
+import collections
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..data.passkeys import Probe
+from ..teachers.sampling import without_cudnn_attention
+from .results import PositionBand, RecallCell
 
 _POSITIONS_AT_ONCE = 512
+_FIRST_BAND = 256
+_DEPTH_BANDS = 5
 
 
 def _rows_at_once(model: PreTrainedModel, length: int) -> int:
@@ -60,8 +66,47 @@ def answers_exactly(model: PreTrainedModel, probes: Sequence[Probe]) -> list[boo
         logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=scored).logits
         for i, hits in zip(batch, (logits[:, -scored:].argmax(-1) == ids[:, first:]).cpu(), strict=True):
             end = len(probes[i].ids) - first
+            hits[[end + place for place in probes[i].given]] = True
             correct[i] = bool(hits[end - probes[i].answer_length : end].all())
     return correct
+
+
+def recall_cells(
+    model: PreTrainedModel, task: str, length: int, probes: Iterable[tuple[float, Probe]]
+) -> list[RecallCell]:
+    """The results of probes, each given with its depth, in five bands of depth. One batch is held at a time."""
+    outcomes: dict[float, collections.Counter[bool]] = collections.defaultdict(collections.Counter)
+    waiting = iter(probes)
+    while batch := list(itertools.islice(waiting, _rows_at_once(model, length))):
+        for (depth, _), right in zip(batch, answers_exactly(model, [probe for _, probe in batch]), strict=True):
+            outcomes[(int(depth * _DEPTH_BANDS) + 0.5) / _DEPTH_BANDS][right] += 1
+    return [RecallCell(task, length, band, counts[True], counts.total()) for band, counts in outcomes.items()]
+
+
+@torch.no_grad()
+def perplexity_by_position(model: PreTrainedModel, rows: Tensor) -> list[PositionBand]:
+    """On `rows` [n, T], in bands that double in width. Rows go through the cache in pieces, so few logits exist."""
+    length = rows.shape[1]
+    # Entry i is the loss of the token at position i + 1.
+    losses = torch.zeros(length - 1, dtype=torch.float64)
+    for batch in rows.to(model.device).split(_rows_at_once(model, length)):
+        cache = None
+        size = max((2048 if model.device.type == "cuda" else _POSITIONS_AT_ONCE) // len(batch), 1)
+        for start in range(0, length - 1, size):
+            piece = slice(start, start + size)
+            with without_cudnn_attention():
+                output = model(input_ids=batch[:, :-1][:, piece], cache=cache, use_cache=True)
+            if (cache := output.get("cache")) is None:  # a model that cannot go on from where it stopped
+                return []
+            each = F.cross_entropy(
+                output.logits.flatten(0, 1).float(), batch[:, 1:][:, piece].flatten(), reduction="none"
+            )
+            losses[piece] += each.view(len(batch), -1).sum(0).cpu()
+    starts = [0, *itertools.takewhile(lambda start: start < length, (_FIRST_BAND * 2**i for i in itertools.count()))]
+    return [
+        PositionBand(start, end, float((losses[max(start - 1, 0) : end - 1].mean() / len(rows)).exp()))
+        for start, end in itertools.pairwise([*starts, length])
+    ]
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

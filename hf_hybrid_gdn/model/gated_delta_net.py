@@ -59,6 +59,9 @@ class GatedDeltaNet(RecurrentMixer):
             "conv1d.weight": Role.CONVOLUTION,
         }
 
+    def cache_bytes(self, itemsize: int) -> int:
+        return super().cache_bytes(itemsize) + itemsize * 3 * self.heads * self.head_dim * self.config.conv_kernel_size
+
     def _convolve(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> list[Tensor]:
         """q, k and v, each [B, T, H * D], after the convolution and SiLU."""
         width, past = self.config.conv_kernel_size, memory.stored(0)

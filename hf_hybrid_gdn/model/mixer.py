@@ -105,6 +105,10 @@ class RecurrentMixer(nn.Module):
             "norm.weight": Role.GAIN,
         }
 
+    def cache_bytes(self, itemsize: int) -> int:
+        """What the layer holds for one sequence, if activations take `itemsize` bytes. The state is fp32."""
+        return 4 * self.heads * self.head_dim**2
+
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
 

@@ -190,7 +190,7 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         cls,
         teacher: str | os.PathLike | PreTrainedModel,
         *,
-        keep: float | Sequence[int] = 0.25,
+        keep: float | str | Sequence[int] = 0.25,
         window: int | None = None,
         calibration: Any = None,
         recipe: Any = "auto",
@@ -212,7 +212,7 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
 
         Args:
             teacher: A Hub id, a folder, or a loaded model, which is left unchanged.
-            keep: The share of layers that stay softmax, rounded up, or a list of their indices.
+            keep: The share of layers that stay softmax (0.25, "25%" or "1/4"), rounded up, or a list of their indices.
             window: If set, converted layers also attend exactly to this many recent tokens and to the first four.
             calibration: A file or folder, a Hub dataset id, a Dataset, a list of strings, or a [n, T] tensor of
                 token ids. By default the teacher writes its own text.

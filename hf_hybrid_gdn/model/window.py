@@ -72,6 +72,12 @@ class WindowedGatedDeltaNet(RecurrentMixer, Adopter):
             "far_proj.bias": Role.GATE_BIAS,
         }
 
+    def cache_bytes(self, itemsize: int) -> int:
+        width = self.heads // self.groups * self.head_dim
+        # Each recent token has its key with and without RoPE, its value and its write gates.
+        numbers = self.window * (3 * width + self.heads) + self.sinks * 2 * width
+        return super().cache_bytes(itemsize) + itemsize * numbers + torch.long.itemsize
+
     def _sinks(self, entries: Tensor, index: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor:
         """The first entries of each token's document, [B, T or 1, S, C], from `entries` [B, T, C] or the cache."""
         batch, length, channels = entries.shape

@@ -3,13 +3,16 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
 from ..evaluate.record import recorded_evaluation
+from ..markdown import text
 from . import card_text
+from .verdict import verdict
 
 CARD_NAME = "README.md"
 _TAGS = ["hybrid-gdn", "gated-deltanet", "linear-attention"]
@@ -71,15 +74,20 @@ def write_card(model: Any, folder: Path, export_caveats: Sequence[str] | None = 
     path, config, report = folder / CARD_NAME, model.config, model.conversion_report or {}
     if path.exists() and not is_ours(read_card(path)):
         return
-    exported = export_caveats is not None
-    sections = [
-        card_text.summary(config, report),
-        card_text.loading(remote_code=not exported),
-        card_text.results(recorded_evaluation(model), report, exported),
-        *([card_text.making(config, report, _draw(report, folder))] if "layers" in report else []),
-        card_text.limits(config, report, export_caveats or ()),
-    ]
-    card = ModelCard(f"---\n{_metadata(report).to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n\n")
+    evaluation = recorded_evaluation(model)
+    card = ModelCard.from_template(
+        _metadata(report),
+        template_str=resources.files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"),
+        title=card_text.title(report),
+        summary=card_text.summary(config, report),
+        verdict=[(label, text(sentence)) for label, sentence in verdict(model, evaluation)],
+        layer_map=card_text.layer_map(config),
+        exported=export_caveats is not None,
+        results=evaluation and card_text.results(evaluation),
+        own_text=report.get("evaluation", {}).get("text") == "given",
+        making="layers" in report and card_text.making(config, report, _draw(report, folder)),
+        limits=card_text.limits(config, report, export_caveats or ()),
+    )
     partial = folder / f".{CARD_NAME}.partial"
     partial.write_text(_sealed(str(card)), encoding="utf-8")
     partial.replace(path)

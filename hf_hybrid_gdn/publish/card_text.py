@@ -9,9 +9,9 @@ from typing import Any
 from ..convert.options import kept_count
 from ..convert.recipe import RECIPES, Recipe
 from ..evaluate import Evaluation
+from ..markdown import code, table, text
 from ..teachers.origin import is_repo_id
 from ..teachers.wrapping import convertible_layers
-from .markdown import code, table, text
 
 _DEFAULTS = {"init": "taylor", "selection": "kl", "window": None, "seed": 0, "readout": "plain"}
 
@@ -21,46 +21,33 @@ def teacher_id(report: dict[str, Any]) -> str | None:
     return name if is_repo_id(name) else None
 
 
+def title(report: dict[str, Any]) -> str:
+    name = teacher_id(report)
+    return f"{text(name.split('/')[-1])} as a Gated DeltaNet hybrid" if name else "A Gated DeltaNet hybrid"
+
+
 def summary(config: Any, report: dict[str, Any]) -> str:
-    name, kept, count = teacher_id(report), config.kept_layers, config.num_hidden_layers
-    window = f" Those also attend exactly to the last {config.window} tokens." if config.window else ""
-    source = f"[{text(name)}](https://huggingface.co/{name})" if name else "a Transformer"
-    origin = f"It was converted from {source} with hf-hybrid-gdn." if "layers" in report else ""
-    letters = "".join("A" if i in kept else "G" for i in range(count))
-    return "\n\n".join(
-        [
-            f"# {text(name.split('/')[-1]) + ' as a' if name else 'A'} Gated DeltaNet hybrid",
-            f"Of this language model's {count} layers, {count - len(kept)} are Gated DeltaNet (GDN), whose memory does "
-            f"not grow with the context.{window} {origin}".strip(),
-            "Layers from first to last, with A for attention and G for GDN:",
-            code("text", letters),
-        ]
-    )
+    name, count = teacher_id(report), config.num_hidden_layers
+    sentences = [
+        f"Of this language model's {count} layers, {count - len(config.kept_layers)} are Gated DeltaNet (GDN), whose "
+        "memory does not grow with the context."
+    ]
+    if config.window:
+        sentences.append(f"Those also attend exactly to the last {config.window} tokens.")
+    if "layers" in report:
+        source = f"[{text(name)}](https://huggingface.co/{name})" if name else "a Transformer"
+        sentences.append(f"It was converted from {source} with hf-hybrid-gdn.")
+    return " ".join(sentences)
 
 
-def loading(remote_code: bool) -> str:
-    name, trust = "FOLDER_OR_HUB_ID", ", trust_remote_code=True" * remote_code
-    source = (
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n\n"
-        f'model = AutoModelForCausalLM.from_pretrained("{name}"{trust})\n'
-        f'tokenizer = AutoTokenizer.from_pretrained("{name}"{trust})'
-    )
-    note = "\n\nIt needs `transformers>=5.25.1`. After `import hf_hybrid_gdn`, `trust_remote_code` can be left out."
-    return "## Loading\n\n" + code("python", source) + note * remote_code
+def layer_map(config: Any) -> str:
+    letters = "".join("A" if i in config.kept_layers else "G" for i in range(config.num_hidden_layers))
+    return f"Layers from first to last, with A for attention and G for GDN:\n\n{code('text', letters)}"
 
 
-def results(evaluation: Evaluation | None, report: dict[str, Any], exported: bool) -> str:
-    if evaluation is None:
-        return (
-            "## Results\n\nThese weights have not been evaluated. To compare them with the teacher's, run "
-            "`hybrid-gdn evaluate MODEL --teacher TEACHER`."
-        )
-    given = report["evaluation"]["text"] == "given"
-    source = "text that its maker chose" if given else "the package's short, model-written sample of English"
-    method = f"Measured{' before export' * exported} by `hf_hybrid_gdn.evaluate` on {source}."
+def results(evaluation: Evaluation) -> str:
     header, *rows = evaluation.rows()
-    warnings = [f"**{text(warning)}**" for warning in evaluation.warnings]
-    return "\n\n".join(["## Results", method, table(header, rows), *warnings])
+    return "\n\n".join([table(header, rows), *map(text, evaluation.notes)])
 
 
 def _keep(report: dict[str, Any], layers: int) -> float | list[int]:
@@ -94,7 +81,7 @@ def _command(report: dict[str, Any], layers: int) -> str:
 
 
 def making(config: Any, report: dict[str, Any], plots: dict[str, str]) -> str:
-    parts = ["## How it was made", _command(report, max(len(convertible_layers(config)), 1))]
+    parts = [_command(report, max(len(convertible_layers(config)), 1))]
     if calibration := report.get("calibration"):
         source = "written by the teacher" if calibration["source"] == "teacher" else "of text that its maker chose"
         parts.append(text(f"It was calibrated on {calibration['tokens']:,} tokens {source}, on {report['device']}."))
@@ -106,7 +93,7 @@ def making(config: Any, report: dict[str, Any], plots: dict[str, str]) -> str:
     return "\n\n".join(parts + [f"{caption}:\n\n![{caption}]({name})" for name, caption in plots.items()])
 
 
-def limits(config: Any, report: dict[str, Any], caveats: Sequence[str]) -> str:
+def limits(config: Any, report: dict[str, Any], caveats: Sequence[str]) -> list[str]:
     licence = report.get("teacher", {}).get("license")
     left_out = ", ".join(report.get("teacher", {}).get("left_out", []))
     items = [
@@ -118,4 +105,4 @@ def limits(config: Any, report: dict[str, Any], caveats: Sequence[str]) -> str:
         *["Its orthogonalised read is slow, and runs only in Transformers."] * (config.readout == "orthogonal"),
         *caveats,
     ]
-    return "## Limits\n\n" + "\n".join(f"- {text(item)}" for item in items)
+    return [text(item) for item in items]

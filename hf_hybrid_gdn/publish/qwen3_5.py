@@ -41,11 +41,12 @@ def _interval(config: Any) -> int | None:
     return step if config.kept_layers == list(range(step - 1, config.num_hidden_layers, step)) else None
 
 
-def check_expressible(config: Any, dtype: torch.dtype) -> None:
+def obstacle(config: Any, dtype: torch.dtype) -> str | None:
+    """Why the stock architecture cannot compute this student, if it cannot."""
     if config.teacher_model_type not in _FAMILIES:
-        raise ValueError(
-            f"This student cannot be exported: qwen3_5_text computes the blocks of {', '.join(_FAMILIES)} models, "
-            f"and its teacher is of type {config.teacher_model_type!r}. Run it in Transformers."
+        return (
+            f"qwen3_5_text computes the blocks of {', '.join(_FAMILIES)} models, and its teacher is of type "
+            f"{config.teacher_model_type!r}. Run it in Transformers"
         )
     slides = SLIDING in config.layer_types and config.sliding_window < config.max_position_embeddings
     obstacles = {
@@ -60,9 +61,12 @@ def check_expressible(config: Any, dtype: torch.dtype) -> None:
             dtype == torch.float16 and _fakes_qk_norm(config)
         ),
     }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise ValueError(f"This student cannot be exported: {reason}.")
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def check_expressible(config: Any, dtype: torch.dtype) -> None:
+    if reason := obstacle(config, dtype):
+        raise ValueError(f"This student cannot be exported: {reason}.")
 
 
 def caveats(config: Any) -> list[str]:

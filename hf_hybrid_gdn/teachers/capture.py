@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .teacher import Block, Teacher
 
-_MOST_ON_DEVICE = 2**30
+MOST_ON_DEVICE = 2**30
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Capture:
 
 def is_large(teacher: Teacher, ids: Tensor) -> bool:
     """Whether the activations of `ids` are too large to stay on an accelerator."""
-    return ids.numel() * teacher.config.hidden_size * teacher.dtype.itemsize > _MOST_ON_DEVICE
+    return ids.numel() * teacher.config.hidden_size * teacher.dtype.itemsize > MOST_ON_DEVICE
 
 
 def rows_per_pass(device: torch.device, length: int) -> int:

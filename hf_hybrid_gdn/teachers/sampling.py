@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,7 +38,11 @@ _REQUESTS = (
 _CHAT_EVERY = 5
 _PROMPTS = 1024
 _CPU_CACHE_BYTES = 1_400_000_000
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def without_cudnn_attention() -> AbstractContextManager[None]:
+    """cuDNN's attention plans anew for every length, which costs more than a decoding step does."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class _ReservedLayer(DynamicLayer):
@@ -125,8 +130,7 @@ def sample_text(
     batches = -(-rows // _batch_size(model, length))
 
     done = []
-    # cuDNN's attention is left out because it plans anew for every length.
-    with sdpa_kernel(_ATTENTION):
+    with without_cudnn_attention():
         for batch, draw in zip(
             text.to(model.device).chunk(batches), draws.to(model.device).chunk(batches), strict=True
         ):

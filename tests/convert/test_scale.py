@@ -25,7 +25,7 @@ def convert(**options):
 def test_spilled_activations(monkeypatch, window, recipe):
     options = {"window": window, "recipe": recipe}
     expected = convert(**options).state_dict()
-    monkeypatch.setattr(capture, "_MOST_ON_DEVICE", 0)
+    monkeypatch.setattr(capture, "MOST_ON_DEVICE", 0)
     tiny.close(convert(**options).state_dict(), expected, 0)
 
 

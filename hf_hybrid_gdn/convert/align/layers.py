@@ -13,6 +13,7 @@ from ...capacity import device_memory
 from ...teachers.capture import Capture, capture_layers, is_large
 from ...teachers.teacher import Teacher
 from ...training.workspace import Result
+from ..budget import alignment_bytes
 from ..job import Job
 from ..recipe import Recipe
 from ..start.layer import STATISTICS_TOKENS, Mixer, half_lives, start_layer
@@ -45,7 +46,7 @@ def _layers_at_once(teacher: Teacher, ids: Tensor, recipe: Recipe) -> int:
         threads = torch.get_num_threads() if width >= _THREADED_WIDTH else 1
         fitting = min(_MOST_AT_ONCE, max(_HOST_BYTES // (8 * width * ids.numel()), 1))
         return max(count for count in range(1, fitting + 1) if threads % count == 0)
-    each = width * (2 * teacher.dtype.itemsize * ids.numel() + 300 * recipe.batch_size * ids.shape[1] + 200 * width)
+    each = 2 * width * teacher.dtype.itemsize * ids.numel() + alignment_bytes(teacher.config, recipe, ids.shape[1])
     return max(min(int(device_memory(teacher.device) * _SHARE_OF_MEMORY // each), _MOST_AT_ONCE), 1)
 
 

@@ -16,26 +16,19 @@ from ...teachers.wrapping import placed
 from ...training.divergence import mean_kl
 from ...training.rates import by_parameter
 from ...training.stepping import Stepper, autocast, warm_up_then_decay
+from ..budget import USABLE_MEMORY, fitting_plan, polish_bytes
 from ..calibration import Calibration
 from ..recipe import Recipe
 from ..start.layer import Mixer
 
-_USABLE_MEMORY = 0.7
-_LOGIT_BYTES = 2 * 2**30
 _WAIT_EVERY = 10
 _BETAS = (0.8, 0.95)
 
 
 def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, available: float) -> str:
     """Whether to "keep" activations, "recompute" them or "skip" the polish, given `available` bytes."""
-    config = teacher.config
     trained = sum(parameter.numel() for mixer in mixers.values() for parameter in mixer.parameters())
-    inner = max(config.hidden_size, config.num_attention_heads * config.head_dim)
-    per_block = tokens * (160 * inner + 8 * config.intermediate_size)
-    spare = available - teacher.bytes - 18 * trained - _LOGIT_BYTES
-    if spare > per_block * (config.num_hidden_layers + 1):
-        return "keep"
-    return "recompute" if spare > 2 * per_block + 4 * tokens * config.hidden_size * config.num_hidden_layers else "skip"
+    return fitting_plan(polish_bytes(teacher.config, teacher.bytes, trained, tokens), available)
 
 
 def _parts(teacher: Teacher, text: Calibration, recipe: Recipe) -> int:
@@ -46,7 +39,7 @@ def _parts(teacher: Teacher, text: Calibration, recipe: Recipe) -> int:
 def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration, recipe: Recipe) -> str:
     """The `memory_plan` on the teacher's device. Only the shapes of `mixers` matter."""
     tokens = recipe.polish_batch_size * _parts(teacher, text, recipe) * text.plain.shape[1]
-    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * _USABLE_MEMORY)
+    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
 
 
 def _under_autocast(mixer: Mixer, x: Tensor, **kwargs: Any) -> Tensor:

@@ -10,6 +10,13 @@ def text(value: object) -> str:
     return re.sub(r"[\\`*\[\]<>|&#!~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", lambda found: f"&#{ord(found[0])};", line)
 
 
+def lines(value: str) -> str:
+    """The same for a table's cell, keeping the line breaks and the indentation."""
+    return "<br>".join(
+        "&nbsp;" * (len(line) - len(line.lstrip())) + text(line) for line in value.expandtabs(4).splitlines()
+    )
+
+
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     lines = [map(text, header), ["---"] * len(header), *(map(text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

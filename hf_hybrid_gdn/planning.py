@@ -1,0 +1,184 @@
+"""`plan`: what a conversion will save and cost, from the teacher's configuration alone."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.table import Column, Table
+from rich.text import Text
+
+from .capacity import resolve_dtype
+from .convert import budget
+from .convert.calibration import row_counts
+from .convert.options import Options, check_keep
+from .convert.recipe import Recipe
+from .convert.select.layers import planned_layers
+from .convert.sizes import Sizes, break_even
+from .model import HybridGDNConfig, HybridGDNForCausalLM
+from .publish import qwen3_5
+from .quantities import format_bytes, parse_bytes, parse_lengths
+from .teachers.capture import MOST_ON_DEVICE
+from .teachers.loading import Source, parts_left_out, teacher_config
+from .teachers.parity import wrappable_config
+from .teachers.wrapping import convertible_layers, hybrid_config
+
+_LENGTHS = (1024, 4096, 32768, 131072)
+# The rest is for activations and the framework, as in vLLM.
+_FOR_WEIGHTS_AND_CACHE = 0.9
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One model's memory. The last two map a length to the cache of one sequence, and to how many fit on the card."""
+
+    parameters: int
+    weight_bytes: int
+    cache_bytes: dict[int, int]
+    sequences: dict[int, int]
+
+    @classmethod
+    def of(cls, sizes: Sizes, lengths: Sequence[int], card_bytes: int) -> "Footprint":
+        spare = max(card_bytes * _FOR_WEIGHTS_AND_CACHE - sizes.weight_bytes, 0)
+        cache_bytes = {length: sizes.cache_bytes(length) for length in lengths}
+        sequences = {length: int(spare // size) for length, size in cache_bytes.items()}
+        return cls(sizes.parameters, sizes.weight_bytes, cache_bytes, sequences)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` found. Print it with rich for a table.
+
+    Attributes:
+        break_even: The length from which one sequence takes less memory, weights included. None if it never does.
+        cache_break_even: The same for the cache alone, which is what counts with many sequences.
+        conversion_bytes: Estimates for each stage on the device, and for the host.
+        engines: For each engine, None if it can serve the student, or else why not.
+    """
+
+    student: Footprint
+    teacher: Footprint
+    dtype: str
+    card_bytes: int
+    break_even: int | None
+    cache_break_even: int | None
+    conversion_bytes: dict[str, int]
+    engines: dict[str, str | None]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, ready for `json.dumps`."""
+        return dataclasses.asdict(self)
+
+    def _table(self) -> Table:
+        table = Table("", Column("teacher", justify="right"), Column("student", justify="right"))
+        both = (self.teacher, self.student)
+        table.add_row("parameters", *(f"{each.parameters:,}" for each in both))
+        table.add_row(f"weights in {self.dtype}", *(format_bytes(each.weight_bytes) for each in both))
+        for length in self.student.cache_bytes:
+            table.add_row(f"cache at {length:,} tokens", *(format_bytes(each.cache_bytes[length]) for each in both))
+        for length in self.student.sequences:
+            label = f"sequences of {length:,} in {format_bytes(self.card_bytes)}"
+            table.add_row(label, *(f"{each.sequences[length]:,}" for each in both))
+        return table
+
+    def __rich_console__(self, *_: Any) -> Iterator[Any]:
+        yield self._table()
+        if self.break_even is None:
+            yield Text("One sequence never takes less memory than with the teacher.")
+        else:
+            yield Text(
+                f"The student saves memory from {self.break_even:,} tokens on, counting its weights. "
+                f"Its cache alone is smaller from {self.cache_break_even:,}."
+            )
+        stages = ", ".join(f"{stage} {format_bytes(size)}" for stage, size in self.conversion_bytes.items())
+        yield Text(f"Converting needs about: {stages}.")
+        for engine, obstacle in self.engines.items():
+            yield Text(f"{engine}: {obstacle or 'yes.'}")
+        yield from map(Text, self.notes)
+
+
+def _conversion_bytes(
+    config: HybridGDNConfig, student: Sizes, teacher: Sizes, recipe: Recipe, writes_text: bool, itemsize: int
+) -> dict[str, int]:
+    length = min(recipe.sequence_length, config.max_position_embeddings)
+    activations = sum(row_counts(recipe, length)) * length * config.hidden_size * itemsize
+    spilled = activations > MOST_ON_DEVICE
+    teacher_bytes = teacher.parameters * itemsize
+    # A block's input, its attention's input and its attention's output.
+    needs = {"alignment": budget.alignment_bytes(config, recipe, length) + (0 if spilled else 3 * activations)}
+    if writes_text:
+        needs = {"sampling": teacher_bytes + teacher.cache_bytes(length)} | needs
+    if recipe.polish_steps:
+        tokens = recipe.polish_batch_size * min(recipe.polish_length, config.max_position_embeddings)
+        needs["polish"] = min(budget.polish_bytes(config, teacher_bytes, student.mixer_parameters, tokens).values())
+    return needs | {"host": teacher.weight_bytes + 4 * student.mixer_parameters + (3 * activations if spilled else 0)}
+
+
+def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
+    obstacle = qwen3_5.obstacle(config, dtype)
+    return {
+        "Transformers": None,
+        "vLLM, llama.cpp and other engines, after `hybrid-gdn export`": obstacle and f"no, because {obstacle}.",
+    }
+
+
+def plan(
+    teacher: Source,
+    *,
+    lengths: Sequence[int | str] | None = None,
+    memory: float | str = "80GB",
+    **options: Any,
+) -> Plan:
+    """What `from_teacher(teacher, **options)` would give and need. No weights are read, and no GPU is needed.
+
+    Args:
+        teacher: A Hub id, a folder or a loaded model.
+        lengths: Context lengths, as in 4096 or "32K". By default 1K, 4K, 32K and 128K, up to the model's own.
+        memory: The card's size, as in "24GB".
+        options: Any of `from_teacher`'s. Unless `device` is "cpu", the plan is for a GPU.
+
+    Example:
+        >>> plan("ibm-granite/granite-4.0-350m", keep="1/4").student.cache_bytes[32768]  # doctest: +SKIP
+    """
+    arguments = inspect.signature(HybridGDNForCausalLM.from_teacher).bind(teacher, **options)
+    arguments.apply_defaults()
+    chosen = Options(**{name: value for name, value in arguments.arguments.items() if name != "teacher"})
+    card_bytes, dtype = parse_bytes(memory), resolve_dtype(chosen.dtype)
+    asked = None if lengths is None else parse_lengths(lengths)
+    on_cpu = str(chosen.device) == "cpu"
+    recipe = chosen.budget(torch.device("cpu" if on_cpu else "cuda"))
+
+    checkpoint = teacher_config(teacher, **chosen.hub)
+    wrapped = wrappable_config(checkpoint)
+    parts_left_out(checkpoint)
+    context = wrapped.max_position_embeddings
+    if asked and asked[-1] > context:
+        raise ValueError(f"The model's context is {context:,} tokens. Keep `lengths` within it.")
+    asked = asked or sorted({min(length, context) for length in _LENGTHS})
+    kept = planned_layers(wrapped, check_keep(chosen.keep), chosen.selection).kept
+    converted = [index for index in convertible_layers(wrapped) if index not in kept]
+    config = hybrid_config(checkpoint, converted, window=chosen.window, readout=chosen.readout)
+
+    # As in a conversion: a loaded teacher's own precision, or else fp32 on a CPU and the saved one elsewhere.
+    dtype = dtype or getattr(teacher, "dtype", None) or (None if on_cpu else checkpoint.dtype) or torch.float32
+    student, source = Sizes.of(config, dtype), Sizes.of(wrapped, dtype)
+    needs = _conversion_bytes(config, student, source, recipe, chosen.calibration is None, 4 if on_cpu else 2)
+    notes = []
+    if needs.get("sampling", 0) > card_bytes:
+        notes.append("The teacher does not fit on this card to write its own text. Give `calibration`.")
+    if needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:
+        notes.append("The polish does not fit on this card and would be skipped, which leaves a poorer student.")
+    return Plan(
+        student=Footprint.of(student, asked, card_bytes),
+        teacher=Footprint.of(source, asked, card_bytes),
+        dtype=str(dtype).removeprefix("torch."),
+        card_bytes=card_bytes,
+        break_even=break_even(student, source),
+        cache_break_even=break_even(student, source, with_weights=False),
+        conversion_bytes=needs,
+        engines=_engines(config, dtype),
+        notes=notes,
+    )

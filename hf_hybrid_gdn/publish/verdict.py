@@ -1,0 +1,52 @@
+"""What a conversion saved and what it lost, in a few sentences. The closing summary and the card lead with them."""
+
+from typing import Any
+
+from ..convert.sizes import Sizes, break_even
+from ..evaluate import Evaluation
+from ..evaluate.tasks import TASKS
+from ..quantities import format_bytes
+
+
+def _saved(model: Any) -> str:
+    """From the configuration, so it needs no evaluation."""
+    config = model.config
+    student, teacher = Sizes.of(config, model.dtype), Sizes.of_teacher(config, model.dtype)
+    length = config.max_position_embeddings
+    own, other = student.cache_bytes(length), teacher.cache_bytes(length)
+    growth = student.weight_bytes / teacher.weight_bytes - 1
+    start = break_even(student, teacher)
+    balance = (
+        "never takes less memory" if start is None or start > length else f"takes less memory from {start:,} tokens on"
+    )
+    return (
+        f"At {length:,} tokens the cache is {format_bytes(own)}, {own / other:.0%} of the teacher's. "
+        f"The weights are {abs(growth):.1%} {'smaller' if growth < 0 else 'larger'}, so one sequence {balance}."
+    )
+
+
+def _lost(evaluation: Evaluation | None) -> str:
+    if evaluation is None or evaluation.teacher is None:
+        return "Not measured. These weights have not been compared with the teacher's."
+    model, teacher, chat = evaluation.model, evaluation.teacher, evaluation.chat
+    sentences = []
+    if chat is not None and chat.agreement is not None:
+        sentences.append(
+            f"On the teacher's answers to {chat.prompts} chats it picks another token {1 - chat.agreement:.0%} of "
+            f"the time (KL {chat.kl:.3f})."
+        )
+    else:
+        sentences.append("Chat was not measured.")
+    longest = {task: length for task, length in sorted(evaluation.probed(), key=lambda each: each[1])}
+    for task, length in longest.items():
+        own, other = model.recalled(task, length), teacher.recalled(task, length)
+        counts = f"{own.count} of {own.trials} right, the teacher {other.count}"
+        sentences.append(f"{TASKS[task].capitalize()} at {length:,} tokens: {counts}.")
+    sentences.append(f"Perplexity is {model.perplexity / teacher.perplexity:,.2f} times the teacher's.")
+    return " ".join(sentences)
+
+
+def verdict(model: Any, evaluation: Evaluation | None) -> list[tuple[str, str]]:
+    """Labelled sentences: "Saved", "Lost", and a "Warning" for each thing that has fallen badly."""
+    warnings = [] if evaluation is None else evaluation.warnings
+    return [("Saved", _saved(model)), ("Lost", _lost(evaluation)), *(("Warning", warning) for warning in warnings)]
