@@ -1,31 +1,42 @@
 """The fixed protocol by which every student in the docs is scored."""
 
+import copy
+import functools
 import json
+import random
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
 
+from hf_hybrid_gdn import evaluate
 from hf_hybrid_gdn.data.passkeys import Probe
 from hf_hybrid_gdn.data.sources import windows
-from hf_hybrid_gdn.evaluate.measures import answers_exactly, text_scores
-from hf_hybrid_gdn.evaluate.tasks import probes as recall_probes
+from hf_hybrid_gdn.evaluate import chat, tasks
+from hf_hybrid_gdn.evaluate.measures import answers_exactly, perplexity_by_position, text_scores
+from hf_hybrid_gdn.evaluate.prompts import read_prompts
+from hf_hybrid_gdn.teachers.sampling import stop_tokens
 
-MEASURES = ("ppl", "ppl_4k", "lambada", "key_1k", "key_4k", "key_4k_strict", "multikey_1k")
 TASKS = ("piqa", "arc_easy")
-_RECALL = {"key_1k": ("passkey", 1024), "key_4k": ("passkey", 4096), "multikey_1k": ("multikey", 1024)}
+RECALL = {"key_1k": ("passkey", 1024), "key_4k": ("passkey", 4096), "multikey_1k": ("multikey", 1024)}
+RECALL |= {"records_2k": ("records", 2048)} | {f"{task}_4k": (task, 4096) for task in tasks.TASKS if task != "passkey"}
+MEASURES = ("ppl", "ppl_4k", "by_position", "lambada", "key_4k_strict", *RECALL)
+CHAT_MEASURES = ("chat", "built_in_chat")
+REQUESTS = (
+    "Summarise this text in three sentences.",
+    "List the names and dates that this text mentions.",
+    "Rewrite the first paragraph in simpler words.",
+    "What is this text about? Quote one sentence from it.",
+)
 
 
 class Protocol:
-    """Perplexity on the first 32 windows of 512 tokens and the first 4 of 4,096; LAMBADA's first 1,000 rows;
-    and `trials` pass keys at evenly spaced depths in the same text."""
+    """docs/quality.md describes each measure. `teacher` is needed for `CHAT_MEASURES`."""
 
-    def __init__(self, tokenizer: Any, text: Path, lambada: Path, trials: int = 100) -> None:
-        self.tokenizer, self.tasks, self.trials = tokenizer, lambada.parent, trials
+    def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None):
+        self.tokenizer, self.tasks, self.trials, self.teacher = tokenizer, lambada.parent, trials, teacher
         self.ids = tokenizer(text.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids
         self.lambada = []
         for row in map(json.loads, lambada.read_text(encoding="utf-8").splitlines()[:1000]):
@@ -33,8 +44,43 @@ class Protocol:
             answer = tokenizer(" " + row["continuation"].strip(), add_special_tokens=False).input_ids
             self.lambada.append(Probe(torch.tensor(context + answer), len(answer)))
 
+    @functools.cached_property
+    def answered(self):
+        """Requests about passages of 300 to 900 tokens, each with the teacher's answer."""
+        rng, requests = random.Random(0), []
+        for number in range(self.trials):
+            start = rng.randrange(100_000)
+            passage = self.tokenizer.decode(self.ids[0, start : start + rng.randrange(300, 900)])
+            requests.append(f"{passage}\n\n{REQUESTS[number % len(REQUESTS)]}")
+        context, stops = self.teacher.config.max_position_embeddings, stop_tokens(self.teacher, self.tokenizer)
+        prompts, _ = read_prompts(requests, self.tokenizer, len(requests), context)
+        return list(zip(prompts, chat.greedy_answers(self.teacher, prompts, stops, 96, context, int), strict=True))
+
+    def chat(self, model):
+        sums = torch.tensor([(*chat.closeness(model, self.teacher, *each), len(each[1])) for each in self.answered])
+        kl, agreement = (sums[:, :2].sum(0) / sums[:, 2].sum()).tolist()
+        return {"kl": round(kl, 4), "agreement": round(100 * agreement, 1)}
+
+    def built_in_chat(self, model):
+        options = {
+            "tokenizer": self.tokenizer,
+            "chats": 100,
+            "tokens": 2,
+            "trials": 0,
+            "lengths": [],
+            "progress": False,
+        }
+        scores = evaluate(model, self.teacher, **options).chat
+        counts = {habit: [rate.count, rate.trials] for habit, rate in scores.model.items()}
+        return {"kl": round(scores.kl, 4), "agreement": round(100 * scores.agreement, 1)} | counts
+
+    def by_position(self, model):
+        """By the first position of each band, on 8 rows as long as the model's context or 32K."""
+        rows = windows(self.ids, min(model.config.max_position_embeddings, 32768))[:8]
+        return {band.start: round(band.perplexity, 3) for band in perplexity_by_position(model, rows)}
+
     @torch.no_grad()
-    def accuracy(self, model: PreTrainedModel, task: str) -> float:
+    def accuracy(self, model, task):
         """Zero-shot, on every row: the choice with the highest summed log-probability is the answer."""
         questions = list(map(json.loads, (self.tasks / f"{task}.jsonl").read_text(encoding="utf-8").splitlines()))
         rows, owners = [], []
@@ -53,21 +99,29 @@ class Protocol:
         answers = [int(each.argmin()) for each in losses.split(torch.tensor(owners).bincount().tolist())]
         return 100 * sum(answer == row["gold"] for answer, row in zip(answers, questions, strict=True)) / len(answers)
 
-    def measure(self, model: PreTrainedModel, name: str) -> float:
-        if name in TASKS:
-            return self.accuracy(model, name)
-        if name.startswith("ppl"):
-            length, count = (512, 32) if name == "ppl" else (4096, 4)
-            return text_scores(model, windows(self.ids, length)[:count])["perplexity"]
-        probes = self.lambada
-        if name != "lambada":
-            task, length = _RECALL[name.removesuffix("_strict")]
-            probes = [probe for _, probe in recall_probes(task, self.tokenizer, self.ids[0], length, self.trials)]
+    def recall(self, model, name):
+        task, length = RECALL[name.removesuffix("_strict")]
+        probes = [probe for _, probe in tasks.probes(task, self.tokenizer, self.ids[0], length, self.trials)]
         if name.endswith("_strict"):  # the model must also choose to answer, by giving the space before the key
             probes = [Probe(probe.ids, probe.answer_length + 1) for probe in probes]
+        if model.device.type == "cuda":
+            model = copy.deepcopy(model).bfloat16()
+            model.config.recurrence_backend = "chunked"
         return 100 * sum(answers_exactly(model, probes)) / len(probes)
 
-    def score(self, model: PreTrainedModel, names: tuple[str, ...] = MEASURES) -> dict[str, float]:
+    def measure(self, model, name):
+        if name in (*CHAT_MEASURES, "by_position"):
+            return getattr(self, name)(model)
+        if name in TASKS:
+            return round(self.accuracy(model, name), 2)
+        if name == "lambada":
+            return round(100 * sum(answers_exactly(model, self.lambada)) / len(self.lambada), 2)
+        if name.startswith("ppl"):
+            length, count = (512, 32) if name == "ppl" else (4096, 4)
+            return round(text_scores(model, windows(self.ids, length)[:count])["perplexity"], 3)
+        return round(self.recall(model, name), 2)
+
+    def score(self, model, names=MEASURES):
         # With grouped heads in fp32, SDPA falls back to a kernel that builds the whole attention matrix.
         with mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False):
-            return {name: round(self.measure(model, name), 2) for name in names}
+            return {name: self.measure(model, name) for name in names}

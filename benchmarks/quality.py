@@ -1,31 +1,37 @@
 """Converts a teacher in the ways that docs/quality.md lists, scores each student, and appends a JSON line for it.
 
-    python benchmarks/quality.py DATA standard window --seeds 0 1 2 --out results.jsonl
+    python benchmarks/quality.py DATA teacher heads --seeds 0 1 2 --out results.jsonl
 
 DATA holds WikiText-2's wiki.test.raw and wiki.valid.raw, and tasks/lambada_openai.jsonl with rows of
-{context, continuation}. For a time from a cold start, give one run and one seed.
+{context, continuation}.
 """
 
 import argparse
 import copy
+import itertools
 import json
-import resource
-import time
+import statistics
 from pathlib import Path
 
-import psutil
 import torch
-from protocol import MEASURES, Protocol
+from protocol import CHAT_MEASURES, MEASURES, Protocol
 from rows import append_row
+from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_hybrid_gdn import HybridGDNForCausalLM
+from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
 from hf_hybrid_gdn.convert.options import INITS
 
 WIKI = {"calibration": "wiki.valid.raw", "selection": "uniform"}
 STANDARD, QUICK = {"recipe": "standard"}, {"recipe": "quick"}
+HEADS = STANDARD | {"keep_heads": 1 / 8}
+UNPOLISHED = {"recipe": Recipe.named("standard_heads", polish_steps=0, gate_steps=0, tokens=262_144)}
 RUNS = {
     "teacher": {"keep": 1.0},
+    "heads": HEADS,
+    **{f"heads_{share}": HEADS | {"keep_heads": 1 / share} for share in (4, 16)},
+    **{f"heads_unpolished_{init}": HEADS | UNPOLISHED | {"init": init} for init in ("taylor", "align_only")},
+    "heads_quick": HEADS | QUICK,
     "standard": STANDARD,
     "window": STANDARD | {"window": 64},
     "standard_uniform": STANDARD | {"selection": "uniform"},
@@ -50,18 +56,43 @@ def rescaled(teacher):
     return teacher
 
 
-def ablations(name, student, teacher):
-    """The student, then the models that it is to be compared with."""
-    yield name, student
+def controls(name, student, teacher):
+    """The models that the student is to be compared with."""
     if name == "standard":
         ids = torch.zeros(2, 32, dtype=torch.long)
         options = {"init": "copy", "window": 64, "calibration": ids, "progress": False}
         control = HybridGDNForCausalLM.from_teacher(teacher, keep=student.config.kept_layers, **options)
         control.config.window_only = True
         yield "control", control
-    if name == "window":
+    if student.config.window:
         student.config.window_only = True
-        yield "window_gdn_off", student
+        yield f"{name}_gdn_off", student
+
+
+def converted(name, seed, teacher, arguments):
+    """The student, from --students if an earlier call left it there."""
+    folder = arguments.students and arguments.students / f"{name}-{seed}"
+    if folder and folder.exists():
+        return HybridGDNForCausalLM.from_pretrained(folder, dtype=torch.float32).to(teacher.device)
+    options = {key: arguments.data / value if key == "calibration" else value for key, value in RUNS[name].items()}
+    options |= {"seed": seed, "progress": False, "workspace": arguments.workspace}
+    student = HybridGDNForCausalLM.from_teacher(rescaled(teacher) if name.endswith("rescaled") else teacher, **options)
+    if folder:
+        student.save_pretrained(folder, memory_only=student.config.kept_heads is not None)
+    return student
+
+
+def facts(student):
+    """What the conversion chose and cost."""
+    report, config = student.conversion_report, student.config
+    row = {"kept": config.kept_layers if config.kept_heads is None else config.kept_heads, "device": report["device"]}
+    row |= {key: report["polish"][key] for key in ("kl_before", "kl_after") if key in report.get("polish", {})}
+    if report["layers"]:
+        for key in ("error_before", "error_after"):
+            row[key] = round(statistics.mean(layer[key] for layer in report["layers"]), 5)
+    if not report.get("resumed_layers"):
+        row["seconds"] = {stage: round(seconds, 1) for stage, seconds in report["seconds"].items()}
+    return row
 
 
 def main():
@@ -70,43 +101,29 @@ def main():
     parser.add_argument("runs", nargs="+", choices=RUNS)
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--measures", nargs="+", choices=MEASURES, default=MEASURES)
-    parser.add_argument("--trials", type=int, default=100, help="pass keys per length")
+    parser.add_argument("--measures", nargs="*", choices=MEASURES + CHAT_MEASURES, default=MEASURES + CHAT_MEASURES)
+    parser.add_argument("--controls", action="store_true", help="also score the same choice without its GDN")
+    parser.add_argument("--trials", type=int, default=100, help="for each recall task, and for chat")
+    parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
     parser.add_argument("--workspace", type=Path, help="share text and aligned layers among runs; voids their times")
+    parser.add_argument("--students", type=Path, help="keep each student in RUN-SEED here, or take it from there")
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.teacher)
-    teacher, protocol = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=torch.float32), None
-    for name, seed in ((name, seed) for name in arguments.runs for seed in arguments.seeds):
-        options = {key: arguments.data / value if key == "calibration" else value for key, value in RUNS[name].items()}
-        source = rescaled(teacher) if name.endswith("rescaled") else teacher
-        options |= {"seed": seed, "progress": False, "workspace": arguments.workspace}
-        student = HybridGDNForCausalLM.from_teacher(source, **options)
-        report = student.conversion_report
-        cost = {"seconds": {stage: round(seconds, 1) for stage, seconds in report["seconds"].items()}}
-        if protocol is None:  # only the first run's figures are its own
-            cost["seconds"]["from_process_start"] = round(time.time() - psutil.Process().create_time(), 1)
-            cost["peak_host_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
-            protocol = Protocol(
-                tokenizer,
-                arguments.data / "wiki.test.raw",
-                arguments.data / "tasks/lambada_openai.jsonl",
-                arguments.trials,
-            )
-        cost = {} if report.get("resumed_layers") else cost
-        for label, model in ablations(name, student, teacher):
-            row = {"run": label, "seed": seed, **protocol.score(model, arguments.measures)}
-            row |= {
-                "trials": arguments.trials,
-                "kept": model.config.kept_layers,
-                "device": report["device"],
-                **(cost if label == name else {}),
-            }
+    teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=torch.float32).to(DEVICE)
+    text, lambada = arguments.data / f"wiki.{arguments.split}.raw", arguments.data / "tasks/lambada_openai.jsonl"
+    protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher)
+    for name, seed in itertools.product(arguments.runs, arguments.seeds):
+        student = converted(name, seed, teacher, arguments)
+        others = controls(name, student, teacher) if arguments.controls else ()
+        for label, model in itertools.chain([(name, student)], others):
+            row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
+            row |= protocol.score(model, arguments.measures) | {"trials": arguments.trials}
+            row |= facts(student) if label == name else {}
             append_row(arguments.out, row)
             print(json.dumps(row), flush=True)
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

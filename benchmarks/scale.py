@@ -2,9 +2,11 @@
 
     python benchmarks/scale.py 8b paper --out scale.jsonl
     python benchmarks/scale.py 8b standard --layers 4 --text 10 --out scale.jsonl
+    python benchmarks/scale.py 8b standard_heads --out scale.jsonl
     python benchmarks/scale.py 135m plain --out scale.jsonl
 
 `plain` is the paper's recipe done the plain way: fla's layer and eager AdamW, one layer after another.
+`standard_heads` is given no text: the teacher writes it, with SmolLM2's tokenizer and chat template.
 """
 
 import argparse
@@ -99,20 +101,34 @@ def ours(arguments):
             torch.cuda.reset_peak_memory_stats()
         options = {"selection": "uniform" if recipe.paper else "kl", "output_device": "cpu", "progress": False}
         report = HybridGDNForCausalLM.from_teacher(folder, calibration=ids, recipe=recipe, **options).conversion_report
-    return host.figures() | {
-        "checkpoint_gb": round(size / 1e9, 2),
+    return host.figures() | {"checkpoint_gb": round(size / 1e9, 2)} | device_figures(report)
+
+
+def device_figures(report):
+    return {
         "device_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
         "device_reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
         "tokens": report["calibration"]["tokens"],
         "polish": report.get("polish", {}).get("memory_plan"),
+        "polish_steps": report.get("polish", {}).get("steps"),
         "seconds": {stage: round(seconds, 1) for stage, seconds in report["seconds"].items()},
     }
+
+
+def heads(arguments):
+    teacher = build(arguments.shape, layers=arguments.layers).cpu()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    changes = {name: getattr(arguments, name) for name in ("steps", "polish_steps") if getattr(arguments, name)}
+    options = {"keep_heads": 1 / 8, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    recipe = Recipe.named("standard_heads", **changes) if changes else "standard"
+    return device_figures(HybridGDNForCausalLM.from_teacher(teacher, recipe=recipe, **options).conversion_report)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("recipe", choices=("paper", "quick", "standard", "plain"))
+    parser.add_argument("recipe", choices=("paper", "quick", "standard", "standard_heads", "plain"))
     parser.add_argument("--layers", type=int, help="convert a teacher with fewer layers")
     parser.add_argument("--steps", type=int, help="fewer alignment steps, and so less text")
     parser.add_argument("--polish-steps", type=int, help="0 stands for a teacher too deep for the polish to fit")
@@ -121,7 +137,9 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     row = {name: value for name, value in vars(arguments).items() if name != "out" and value is not None}
-    row |= {"device": device_name(DEVICE)} | (plain if arguments.recipe == "plain" else ours)(arguments)
+    row |= {"device": device_name(DEVICE)} | {"plain": plain, "standard_heads": heads}.get(arguments.recipe, ours)(
+        arguments
+    )
     append_row(arguments.out, row)
 
 

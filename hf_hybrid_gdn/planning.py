@@ -13,9 +13,9 @@ from rich.text import Text
 from .capacity import resolve_dtype
 from .convert import budget
 from .convert.calibration import row_counts
-from .convert.options import Options, check_keep
+from .convert.design import design_for
+from .convert.options import Options
 from .convert.recipe import Recipe
-from .convert.select.layers import planned_layers
 from .convert.sizes import Sizes, break_even
 from .model import HybridGDNConfig, HybridGDNForCausalLM
 from .publish import qwen3_5
@@ -23,7 +23,6 @@ from .quantities import format_bytes, parse_bytes, parse_lengths
 from .teachers.capture import MOST_ON_DEVICE
 from .teachers.loading import Source, parts_left_out, teacher_config
 from .teachers.parity import wrappable_config
-from .teachers.wrapping import convertible_layers, hybrid_config
 
 _LENGTHS = (1024, 4096, 32768, 131072)
 # The rest is for activations and the framework, as in vLLM.
@@ -104,13 +103,17 @@ def _conversion_bytes(
     config: HybridGDNConfig, student: Sizes, teacher: Sizes, recipe: Recipe, writes_text: bool, itemsize: int
 ) -> dict[str, int]:
     length = min(recipe.sequence_length, config.max_position_embeddings)
-    activations = sum(row_counts(recipe, length)) * length * config.hidden_size * itemsize
+    rows = budget.aligned_rows(recipe, length, config.kept_heads is not None)
+    train, held_out = row_counts(recipe, length)
+    activations = (min(train, rows) + held_out) * length * config.hidden_size * itemsize
     spilled = activations > MOST_ON_DEVICE
     teacher_bytes = teacher.parameters * itemsize
     # A block's input, its attention's input and its attention's output.
     needs = {"alignment": budget.alignment_bytes(config, recipe, length) + (0 if spilled else 3 * activations)}
     if writes_text:
         needs = {"sampling": teacher_bytes + teacher.cache_bytes(length)} | needs
+    if config.kept_heads is not None:
+        needs["selection"] = min(budget.polish_bytes(config, teacher_bytes, 0, length).values())
     if recipe.polish_steps:
         tokens = recipe.polish_batch_size * min(recipe.polish_length, config.max_position_embeddings)
         needs["polish"] = min(budget.polish_bytes(config, teacher_bytes, student.mixer_parameters, tokens).values())
@@ -141,7 +144,7 @@ def plan(
         options: Any of `from_teacher`'s. Unless `device` is "cpu", the plan is for a GPU.
 
     Example:
-        >>> plan("ibm-granite/granite-4.0-350m", keep="1/4").student.cache_bytes[32768]  # doctest: +SKIP
+        >>> plan("ibm-granite/granite-4.0-350m", keep_heads="1/8").student.cache_bytes[32768]  # doctest: +SKIP
     """
     arguments = inspect.signature(HybridGDNForCausalLM.from_teacher).bind(teacher, **options)
     arguments.apply_defaults()
@@ -158,9 +161,7 @@ def plan(
     if asked and asked[-1] > context:
         raise ValueError(f"The model's context is {context:,} tokens. Keep `lengths` within it.")
     asked = asked or sorted({min(length, context) for length in _LENGTHS})
-    kept = planned_layers(wrapped, check_keep(chosen.keep), chosen.selection).kept
-    converted = [index for index in convertible_layers(wrapped) if index not in kept]
-    config = hybrid_config(checkpoint, converted, window=chosen.window, readout=chosen.readout)
+    config = design_for(wrapped, chosen).config(checkpoint, window=chosen.window_size, readout=chosen.readout)
 
     # As in a conversion: a loaded teacher's own precision, or else fp32 on a CPU and the saved one elsewhere.
     dtype = dtype or getattr(teacher, "dtype", None) or (None if on_cpu else checkpoint.dtype) or torch.float32
@@ -169,7 +170,10 @@ def plan(
     notes = []
     if needs.get("sampling", 0) > card_bytes:
         notes.append("The teacher does not fit on this card to write its own text. Give `calibration`.")
-    if needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:
+    if chosen.keep_heads is not None:
+        if max(needs.get("polish", 0), needs.get("selection", 0)) > card_bytes:
+            notes.append("Choosing heads and the polish need the whole teacher on the card, and it does not fit.")
+    elif needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:
         notes.append("The polish does not fit on this card and would be skipped, which leaves a poorer student.")
     return Plan(
         student=Footprint.of(student, asked, card_bytes),

@@ -15,9 +15,15 @@ def window(request):
     return request.param
 
 
+@pytest.fixture(params=["pure", "window", "heads"])
+def kind(request):
+    """The options that make each kind of student, for `from_teacher` and for `tiny.hybrid`."""
+    return {"pure": {}, "window": {"window": 5}, "heads": {"window": 5, "keep_heads": 0.4}}[request.param]
+
+
 @pytest.fixture
-def model(window):
-    return tiny.hybrid(window=window)
+def model(kind):
+    return tiny.hybrid(**kind)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """A tiny random teacher of every family, each with what sets it apart switched on, and a student for it."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -64,16 +66,16 @@ def teacher(family, **options):
 
 
 def student(source, **options):
-    """Layer 2 is kept. The new weights are far from where they start, so that mistakes show."""
+    """By default layer 2 is kept. The new weights are far from where they start, so that mistakes show."""
     usual = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False, "distributed": False}
-    model = HybridGDNForCausalLM.from_teacher(source, **usual | {"keep": [2]} | options)
-    with torch.no_grad():
-        for index, block in enumerate(model.model.layers):
-            if hasattr(block, "linear_attn"):
-                taught = {
-                    name: x.clone() for name, x in source.get_decoder().layers[index].self_attn.state_dict().items()
-                }
-                tiny.scramble(block.linear_attn, index)
-                if model.config.window:
-                    block.linear_attn.load_state_dict(taught, strict=False)
+    usual |= {"selection": "uniform"} if "keep_heads" in options else {"keep": [2]}
+    model = HybridGDNForCausalLM.from_teacher(source, **usual | options)
+    for index, block in enumerate(model.model.layers):
+        if hasattr(block, "linear_attn"):
+            # A window runs on the teacher's projections, and so does the oracle.
+            adopted = getattr(block.linear_attn, "adopted", torch.nn.Identity())
+            taught = copy.deepcopy(adopted.state_dict())
+            own = ("a_proj", "b_proj", "g_proj", "decay_bias", "norm", "q_map", "k_map", "v_map", "far_proj")
+            tiny.scramble(block.linear_attn, index)
+            block.linear_attn.load_state_dict({n: x for n, x in taught.items() if not n.startswith(own)}, strict=False)
     return model

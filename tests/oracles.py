@@ -1,6 +1,8 @@
 """What a student should compute: Transformers' stock teacher, with token loops written from the docs in its layers."""
 
 import copy
+import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +71,30 @@ def window_layer(layer, window, x, rotated, plain, scaling, softcap):
     return torch.stack(outputs)
 
 
+def headwise_layer(layer, kept, window, x, rotated, plain, scaling, softcap):
+    """The same for a head-wise layer. `kept` [H] is true for the query heads that see every token."""
+    (q, k, v), (plain_q, plain_k, _) = rotated, plain
+    lag = torch.arange(len(x))[:, None] - torch.arange(len(x))
+    visible = (lag >= 0) & (kept[:, None, None] | (lag < window) | (torch.arange(len(x)) < SINKS))
+    scores = torch.einsum("thd,jhd->htj", q, k) * scaling
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~visible, -torch.inf)
+
+    far_scores, far_values = torch.full((len(kept), len(x), 1), -torch.inf), torch.zeros_like(v)
+    a, b, f, o = torch.einsum("hgc,tc->gth", layer.gates.weight, x)
+    state = torch.zeros(layer.heads, layer.head_dim, layer.head_dim)
+    for t in range(window + SINKS, len(x)):
+        old, left = t - window, t - window - SINKS + 1
+        decay = -layer.decay_bias.A_log.exp() * F.softplus(a[t] + layer.decay_bias.dt_bias)
+        key, value = mapped(layer.k_map, plain_k[old, ~kept]), mapped(layer.v_map, v[old, ~kept])
+        state = delta_rule(state, key, value, decay, (b[old] + layer.write_bias.bias).sigmoid())
+        found = read(state, mapped(layer.q_map, plain_q[t, ~kept]), 1e-8)
+        far_values[t, ~kept] = found * layer.norm.weight * 2 * (o[t] + layer.output_bias.bias).sigmoid()[:, None]
+        far_scores[~kept, t, 0] = f[t] + layer.far_bias.bias + layer.far_bias.growth * math.log(left / 1024)
+
+    weights = torch.cat([scores, far_scores], -1).softmax(-1)
+    return torch.einsum("htj,jhd->thd", weights[..., :-1], v) + weights[..., -1].T[..., None] * far_values
+
+
 def _behind_attention(attention, compute):
     """Have a stock attention module return `compute(x, rotated, plain, scaling, softcap)` in place of its softmax."""
     attention.config = copy.copy(attention.config)
@@ -94,10 +120,14 @@ def _behind_attention(attention, compute):
 def logits(teacher, student, ids):
     """For one row, `ids` [1, T]. Only the new weights are taken from the student."""
     stock, window = copy.deepcopy(teacher), student.config.window
-    for block, own in zip(stock.get_decoder().layers, student.model.layers, strict=True):
+    for index, (block, own) in enumerate(zip(stock.get_decoder().layers, student.model.layers, strict=True)):
         if (layer := getattr(own, "linear_attn", None)) is None:
             continue
-        if window:
+        if (pairs := student.config.kept_heads) is not None:
+            kept = torch.tensor([[index, head] in pairs for head in range(student.config.num_key_value_heads)])
+            kept = kept.repeat_interleave(student.config.num_attention_heads // len(kept))
+            _behind_attention(block.self_attn, functools.partial(headwise_layer, layer, kept, window))
+        elif window:
             _behind_attention(block.self_attn, lambda *heads, layer=layer: window_layer(layer, window, *heads))
         else:
             block.self_attn.register_forward_hook(

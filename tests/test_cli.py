@@ -37,6 +37,14 @@ def test_convert_saves_a_whole_student_and_reports(teacher_folder, tmp_path, mon
     assert AutoTokenizer.from_pretrained(out).chat_template == tiny.tokenizer().chat_template
 
 
+def test_convert_head_wise_and_the_bare_call_names_it(teacher_folder, tmp_path):
+    result = run("convert", teacher_folder, tmp_path / "a", "--keep-heads", "1:0,2:1", "--window", 64, "--steps", 1)
+    assert "layer:head: 1:0, 2:1" in result.stdout and "--keep-heads 1/8" not in result.stdout
+    assert "--recipe quick_heads --keep-heads 1:0,2:1, --window 64" in (tmp_path / "a/README.md").read_text()
+    assert "--keep-heads 1/8" in run("convert", teacher_folder, tmp_path / "b", "--init", "copy").stdout
+    assert json.loads((tmp_path / "b/config.json").read_text())["window"] is None
+
+
 def test_evaluate_writes_a_table_json_and_a_heat_map(teacher_folder, tmp_path):
     command = ("evaluate", teacher_folder, "--teacher", teacher_folder, "--trials", 2, "--tokens", 512)
     result = run(*command, "--json", tmp_path / "e.json", "--heat-map", tmp_path / "e.png")

@@ -1,6 +1,7 @@
 """What needs a GPU: fla's kernels, and conversion under CUDA graphs."""
 
 import copy
+import dataclasses
 import time
 
 import pytest
@@ -10,7 +11,7 @@ from transformers import CompileConfig, DynamicCache
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, lora_config
 from hf_hybrid_gdn.convert.align import polish
-from hf_hybrid_gdn.model import dispatch
+from hf_hybrid_gdn.model import dispatch, window_attention
 from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
 from hf_hybrid_gdn.recall.cells import Cell
 from hf_hybrid_gdn.recall.training import train_seeds
@@ -52,6 +53,38 @@ def test_fla_equals_the_token_loop(width):
         errors = list(map(distance, tiny.with_gradients(dispatch.fla_gated_delta_rule, inputs), expected))
         print(f"head size {width}, log-decay {log_decay}: output, state, gradients", *(f"{e:.4f}" for e in errors))
         assert all(error < 0.02 for error in errors)
+
+
+@pytest.mark.parametrize(("width", "window"), [(64, 256), (128, 7)])
+def test_the_flash_window_equals_the_blocks_in_fp64(width, window, monkeypatch):
+    def attend(q, entries):
+        recent = torch.nn.functional.pad(entries, (0, 0, 0, 0, 0, 0, window, 0))
+        index = torch.arange(700, device="cuda").expand(2, -1)
+        return window_attention.window_attention(q, recent, entries[:, None, :4], index, width**-0.5, may_flash=True)
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(2, 700, *shape, width, generator=generator).cuda().bfloat16() for shape in ((6,), (2, 2))]
+    expected = tiny.with_gradients(attend, [x.double() for x in inputs])
+    monkeypatch.delattr(window_attention, "_in_blocks")
+    errors = list(map(distance, tiny.with_gradients(attend, inputs), expected))
+    print(f"head size {width}: output, log-mass, gradients", *(f"{error:.4f}" for error in errors))
+    assert max(errors) < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_a_head_wise_conversion_repeats_and_decodes(family, replays, monkeypatch):
+    teacher = families.teacher(family, head_dim=16, hidden_size=64).to("cuda", torch.bfloat16)
+    recipe = dataclasses.replace(RECIPE, tokens=4096, ranking_steps=4, gate_steps=4)
+    options = {"keep_heads": 0.4, "window": 16, "recipe": recipe, "progress": False}
+    student = HybridGDNForCausalLM.from_teacher(teacher, **options)
+    assert not student.conversion_report["polish"]["reverted"]
+    if family == "llama":
+        monkeypatch.setattr(stepping, "_EAGER_STEPS", 1000)
+        tiny.close(HybridGDNForCausalLM.from_teacher(teacher, **options).state_dict(), student.state_dict(), 0)
+    exact, modes = copy.deepcopy(student).float(), [None, "static"] if family == "llama" else [None]
+    replays.clear()
+    assert all(generation_error(student.half(), exact, cache_implementation=mode) < 0.04 for mode in modes)
+    assert bool(replays) == (family == "llama")
 
 
 def test_chunked_equals_the_token_loop():

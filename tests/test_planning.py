@@ -20,11 +20,12 @@ def memory(model, length):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "mixtral"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_byte_counts_are_those_of_real_models(family, dtype, window, tmp_path):
+def test_byte_counts_are_those_of_real_models(family, dtype, kind, tmp_path):
     teacher = families.teacher(family).to(dtype)
     teacher.config.dtype = dtype
     teacher.config.save_pretrained(tmp_path)
-    options = {"keep": "1/3", "window": window, "init": "copy", "calibration": tiny.tokens(8, 32), "progress": False}
+    options = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False}
+    options |= kind if "keep_heads" in kind else kind | {"keep": "1/3"}
     found = plan(tmp_path, lengths=[3, 100], **options)
     for footprint, model in (
         (found.teacher, teacher),
@@ -35,10 +36,10 @@ def test_byte_counts_are_those_of_real_models(family, dtype, window, tmp_path):
         assert footprint.cache_bytes == {n: cache_bytes(model, tiny.tokens(1, n)[0]) for n in (3, 100)}
 
 
-def test_the_student_saves_memory_from_the_stated_length_on(window):
+def test_the_student_saves_memory_from_the_stated_length_on(kind):
     teacher = tiny.teacher()
-    student = families.student(teacher, window=window)
-    length = plan(teacher, keep=[2], window=window).break_even
+    student = families.student(teacher, **kind)
+    length = plan(teacher, **kind if "keep_heads" in kind else kind | {"keep": [2]}).break_even
     assert memory(student, length) < memory(teacher, length) and memory(student, length - 1) >= memory(
         teacher, length - 1
     )

@@ -39,11 +39,20 @@ def scramble(model, seed):
     return model.eval()
 
 
-def hybrid(layers="GAG", seed=0, **options):
-    """A student with one layer per letter: G for GDN, A for attention, S for sliding attention."""
+def hybrid(layers="GAG", seed=0, keep_heads=None, **options):
+    """A student with one layer per letter: G for GDN, A for attention, S for sliding attention.
+
+    With any `keep_heads` it is head-wise, and its first G keeps head 1.
+    """
     if "S" in layers:
         options = {"teacher_model_type": "qwen2", "sliding_window": 7, **options}
-    config = HybridGDNConfig(num_hidden_layers=len(layers), layer_types=[KINDS[c] for c in layers], **SHAPE | options)
+    layer_types = [KINDS[letter] for letter in layers]
+    if keep_heads is not None:
+        options["kept_heads"] = [[i, head] for i, letter in enumerate(layers) for head in (0, 1) if letter == "A"]
+        if "G" in layers:
+            options["kept_heads"].append([layers.index("G"), 1])
+            layer_types[layers.index("G")] = "hybrid"
+    config = HybridGDNConfig(num_hidden_layers=len(layers), layer_types=layer_types, **SHAPE | options)
     return scramble(HybridGDNForCausalLM(config), seed)
 
 

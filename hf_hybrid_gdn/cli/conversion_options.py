@@ -13,8 +13,21 @@ from .common import HUB, MORE, integers
 
 _ABLATIONS = "Ablations"
 Teacher = Annotated[str, typer.Argument(help="Hub id or folder of a decoder-only Transformer.")]
-Keep = Annotated[str, typer.Option(help="Layers that stay softmax: a share (0.25, 25%, 1/4), or indices (0,16 or 3,).")]
-Window = Annotated[int | None, typer.Option(help="Also attend exactly to this many recent tokens, e.g. 64.")]
+KeepHeads = Annotated[
+    str | None,
+    typer.Option(help="Make a head-wise student, the best kind. Heads to keep: 1/8, 0.125, 12.5%, or 7:2,8:0."),
+]
+Keep = Annotated[
+    str | None,
+    typer.Option(
+        help="Or replace whole layers. Those to keep: a share (0.25, 25%, 1/4), or indices (0,16 or 3,).",
+        show_default="0.25",
+    ),
+]
+Window = Annotated[
+    int | None,
+    typer.Option(help="Recent tokens that are attended to exactly.", show_default="256 with --keep-heads"),
+]
 Calibration = Annotated[
     str | None, typer.Option(help="Your text: file, folder, glob or Hub dataset.", show_default="the teacher writes it")
 ]
@@ -34,11 +47,21 @@ Readout = Annotated[
 ]
 
 
-def keep_value(text: str) -> float | list[int]:
+def keep_value(text: str | None) -> float | list[int] | None:
+    if text is None:
+        return None
     share = parse_share(text)
     return integers(text, "--keep, unless it is a share such as 0.25,") if share is None else share
 
 
-def recipe_value(name: str, steps: int | None, on_cpu: bool) -> Recipe:
-    recipe = resolve_recipe(name, torch.device("cpu" if on_cpu else "cuda"))
+def keep_heads_value(text: str | None) -> str | list[list[int]] | None:
+    if text is None or ":" not in text:
+        return text
+    return [
+        integers(pair.replace(":", ","), "Each layer:head of --keep-heads") for pair in text.split(",") if pair.strip()
+    ]
+
+
+def recipe_value(name: str, steps: int | None, on_cpu: bool, headwise: bool) -> Recipe:
+    recipe = resolve_recipe(name, torch.device("cpu" if on_cpu else "cuda"), headwise)
     return recipe if steps is None else dataclasses.replace(recipe, steps=steps)

@@ -18,7 +18,8 @@ from .finish import finish, is_first_rank, push_saved, resumable
 def convert(
     teacher: shared.Teacher,
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the student.")],
-    keep: shared.Keep = "0.25",
+    keep_heads: shared.KeepHeads = None,
+    keep: shared.Keep = None,
     window: shared.Window = None,
     calibration: shared.Calibration = None,
     recipe: shared.RecipeName = "auto",
@@ -44,11 +45,13 @@ def convert(
     """Convert TEACHER, save the student in OUT, and compare the two. Run it again to go on after a stop."""
     with plain_errors(debug):
         check_free(out, folder=True)
+        on_cpu = resolve_device(device).type == "cpu"
         options: dict[str, Any] = {
+            "keep_heads": shared.keep_heads_value(keep_heads),
             "keep": shared.keep_value(keep),
             "window": window,
             "calibration": text_source(calibration, column, encoding, delimiter),
-            "recipe": shared.recipe_value(recipe, steps, on_cpu=resolve_device(device).type == "cpu"),
+            "recipe": shared.recipe_value(recipe, steps, on_cpu, headwise=keep_heads is not None),
             "device": device,
             "dtype": dtype,
             "seed": seed,

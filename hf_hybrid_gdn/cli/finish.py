@@ -58,6 +58,8 @@ def _continuation(student: Any) -> str:
 def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
     hub = {"token": token, **hub_options(teacher, student.config)}
     model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
+    # fla's kernels would take longer to tune themselves than this takes in all.
+    student.config.recurrence_backend = "chunked"
     effort = _CPU_EFFORT if student.device.type == "cpu" else _GPU_EFFORT
     roomy = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
     tasks = ["passkey", "records"] if roomy else ["passkey"]
@@ -82,7 +84,13 @@ def finish(
         if logs is not None and logs.is_dir():
             shutil.copytree(logs, folder / logs.name)
     shutil.rmtree(_unfinished(target), ignore_errors=True)
-    console.print(f"The student is in {out}. Softmax layers: {student.config.kept_layers}.")
+    config = student.config
+    if config.kept_heads is None:
+        console.print(f"The student is in {out}. Softmax layers: {config.kept_layers}.")
+        console.print("A head-wise student stays closer to its teacher with a smaller cache: --keep-heads 1/8.")
+    else:
+        heads = ", ".join(f"{layer}:{head}" for layer, head in config.kept_heads) or "none"
+        console.print(f"The student is in {out}. Kept heads, as layer:head: {heads}.")
     if student.teacher_tokenizer is None:
         errors.print("Warning: the teacher has no tokenizer, so nothing was evaluated. Pass --tokenizer.")
     else:

@@ -12,7 +12,8 @@ from .common import Column, Debug, Delimiter, Dtype, Encoding, Token, console, p
 
 def plan(
     teacher: shared.Teacher,
-    keep: shared.Keep = "0.25",
+    keep_heads: shared.KeepHeads = None,
+    keep: shared.Keep = None,
     window: shared.Window = None,
     lengths: Annotated[
         str | None, typer.Option(help="Context lengths, as in 4096,32K.", show_default="1K,4K,32K,128K")
@@ -42,10 +43,11 @@ def plan(
             teacher,
             lengths=lengths,
             memory=memory,
+            keep_heads=shared.keep_heads_value(keep_heads),
             keep=shared.keep_value(keep),
             window=window,
             calibration=text_source(calibration, column, encoding, delimiter),
-            recipe=shared.recipe_value(recipe, steps, on_cpu=device == "cpu"),
+            recipe=shared.recipe_value(recipe, steps, on_cpu=device == "cpu", headwise=keep_heads is not None),
             device=device,
             dtype=dtype,
             seed=seed,

@@ -63,15 +63,22 @@ def row_counts(recipe: Recipe, length: int) -> tuple[int, int]:
 
 
 def read_calibration(
-    source: Any, tokenizer: Any, config: Any, recipe: Recipe, generator: torch.Generator
+    source: Any, tokenizer: Any, config: Any, recipe: Recipe, generator: torch.Generator, shortest_row: int = 2
 ) -> Calibration:
-    """Random windows of the user's text."""
+    """Random windows of the user's text. Rows of token ids that are shorter than `shortest_row` are joined."""
     ids = read_tokens(source, tokenizer, config.vocab_size, max(2 * recipe.tokens, _READ_AT_LEAST), generator)
     if ids.numel() < 2 * _SHORTEST or ids.shape[1] < 2:
         raise ValueError(
             f"The calibration text has {ids.numel()} tokens. At least {2 * _SHORTEST} are needed, in rows of 2 or "
             f"more, and this recipe uses up to {recipe.tokens:,}. Give more, or none to have the teacher write it."
         )
+    if ids.numel() < 2 * shortest_row:
+        raise ValueError(
+            f"The calibration text has {ids.numel():,} tokens. A memory learns only from tokens that have left the "
+            f"window, which takes two rows of {shortest_row:,} or more. Give more text, or a shorter `window`."
+        )
+    if ids.shape[1] < shortest_row:
+        ids = ids.reshape(1, -1)
     length = min(recipe.sequence_length, config.max_position_embeddings, ids.shape[1], ids.numel() // 2)
     rows = windows(ids, length)
     train, held_out = row_counts(recipe, length)

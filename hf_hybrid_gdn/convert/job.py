@@ -23,7 +23,7 @@ TEXT, PLANTING, PROBES, POLISH = range(-4, 0)
 _LESS_MEMORY = {
     "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
     "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
-    "selection": "Lower the recipe's `held_out_tokens`, use recipe='quick', or give `keep` as a list of layers.",
+    "selection": "Lower the recipe's `held_out_tokens` or `sequence_length`, use recipe='quick', or list what to keep.",
     "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
 }
 
@@ -58,6 +58,10 @@ class Job:
             "seed": self.seed,
             "readout": self.config.readout,
         }
+
+    @property
+    def headwise(self) -> bool:
+        return self.config.kept_heads is not None
 
     def random(self, stream: int) -> torch.Generator:
         return seeded(self.seed, stream)

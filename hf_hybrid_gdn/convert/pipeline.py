@@ -15,6 +15,7 @@ from ..capacity import device_name, resolve_device, resolve_dtype
 from ..data.overlap import fingerprint
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.configuration_hybrid_gdn import check_choice
+from ..model.headwise import HeadwiseMemory
 from ..teachers.loading import Source, find_tokenizer, is_finite, load_teacher, parts_left_out, teacher_config
 from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity, wrappable_config
@@ -23,12 +24,18 @@ from ..teachers.wrapping import assemble, hybrid_config, placed
 from ..training.ranks import Ranks, join, launched_together
 from ..training.stepping import conversion_state, seeded
 from ..training.workspace import Workspace, identity
+from .align.layers import ConvertedLayer
 from .calibration import Calibration, read_calibration
+from .design import Design, design_for
+from .head_text import add_lookups
 from .job import TEXT, Job, Stopwatch
-from .options import Options, check_keep
-from .select.layers import LayerChoice, highest, planned_layers
-from .stages import align_stage, alignment_is_final, polish_stage, sample_stage, score_stage
+from .options import Options
+from .recipe import Recipe
+from .select.heads import HeadChoice
+from .select.layers import LayerChoice, highest
+from .stages import align_stage, alignment_is_final, head_stage, polish_stage, sample_stage, score_stage
 from .start.layer import Mixer
+from .start.memory import without_heads
 
 # fla's kernels take longer to tune themselves than a small conversion takes in all.
 _BACKEND = "chunked"
@@ -36,10 +43,11 @@ _BACKEND = "chunked"
 
 @dataclass(frozen=True)
 class Converted:
-    """The finished GDN layers, and their part of the report."""
+    """The final design, its finished GDN layers, and their part of the report."""
 
+    design: Design
     mixers: dict[int, Mixer] = field(default_factory=dict)
-    report: dict[str, Any] = field(default_factory=dict)
+    report: dict[str, Any] = field(default_factory=lambda: {"layers": []})
 
 
 def convert(teacher: Source, **options: Any) -> HybridGDNForCausalLM:
@@ -47,36 +55,69 @@ def convert(teacher: Source, **options: Any) -> HybridGDNForCausalLM:
     return HybridGDNForCausalLM.from_teacher(teacher, **options)
 
 
-def _convert_layers(job: Job, text: Calibration, choice: LayerChoice, watch: Stopwatch) -> Converted:
-    candidates = job.teacher.convertible
-    final = alignment_is_final(job, text, len(candidates) - len(choice.kept))
-    layers: dict[int, Any] = {}
-    report: dict[str, Any] = {}
-    if choice.needs_scores:
-        if choice.policy != "ppl":
-            with watch.stage("alignment"):
-                layers, report["resumed_layers"] = align_stage(job, text, candidates, final)
-        with watch.stage("selection"):
-            scores = score_stage(job, text, layers, choice.policy)
-        choice = LayerChoice(choice.policy, highest(scores, len(choice.kept)), scores)
+def _select(job: Job, text: Calibration, design: Design, layers: dict[int, ConvertedLayer]) -> Design:
+    choice = design.choice
+    if isinstance(choice, HeadChoice):
+        return dataclasses.replace(design, choice=head_stage(job, text, layers, len(choice.kept_heads)))
+    scores = score_stage(job, text, layers, choice.policy)
+    return dataclasses.replace(design, choice=LayerChoice(choice.policy, highest(scores, len(choice.kept)), scores))
 
-    converted = [index for index in candidates if index not in choice.kept]
+
+def _as_used(design: Design, index: int, layer: ConvertedLayer) -> ConvertedLayer:
+    """A memory is aligned for all of its layer's heads, and then loses the part for those that are kept."""
+    if isinstance(design.choice, HeadChoice) and isinstance(layer.mixer, HeadwiseMemory):
+        return dataclasses.replace(layer, mixer=without_heads(layer.mixer, design.choice.in_layer(index)))
+    return layer
+
+
+def _train(job: Job, text: Calibration, design: Design, watch: Stopwatch) -> Converted:
+    final = alignment_is_final(job, text, len(design.converted))
+    layers: dict[int, ConvertedLayer] = {}
+    report: dict[str, Any] = {}
+    if design.choice.needs_scores:
+        if design.choice.policy != "ppl":
+            with watch.stage("alignment"):
+                layers, report["resumed_layers"] = align_stage(job, text, design.candidates, final)
+        with watch.stage("selection"):
+            design = _select(job, text, design, layers)
     if not layers:
         with watch.stage("alignment"):
-            layers, report["resumed_layers"] = align_stage(job, text, converted, final)
-    mixers = {index: layers[index].mixer for index in converted}
+            layers, report["resumed_layers"] = align_stage(job, text, design.converted, final)
+
+    used = {index: _as_used(design, index, layers[index]) for index in design.converted}
+    mixers = {index: layer.mixer for index, layer in used.items()}
     if job.recipe.polish_steps:
         with watch.stage("polish"):
-            mixers, report["polish"] = polish_stage(job, text, {index: layers[index] for index in converted})
-    if diverged := [index for index in converted if layers[index].report["diverged"]]:
+            mixers, report["polish"] = polish_stage(job, text, used)
+    if diverged := [index for index, layer in used.items() if layer.report["diverged"]]:
         warnings.warn(
             f"Layers {diverged} diverged or did not improve, and fell back to their best held-out state. "
             "Give the recipe more steps or lower rates.",
             stacklevel=4,
         )
-    report["selection"] = dataclasses.asdict(choice)
-    report["layers"] = [{"index": i, "kept": i in choice.kept, **layer.report} for i, layer in layers.items()]
-    return Converted(mixers, report)
+    report["layers"] = [{"index": index, "kept": index not in used, **layer.report} for index, layer in layers.items()]
+    return Converted(design, mixers, report)
+
+
+def _selection_report(design: Design) -> dict[str, Any]:
+    whole_layers = [index for index in design.candidates if index not in design.converted]
+    return {"kept": whole_layers, "scores": None} | dataclasses.asdict(design.choice)
+
+
+def _given_text(options: Options, design: Design, config: HybridGDNConfig, tokenizer: Any, recipe: Recipe) -> Any:
+    if options.calibration is None:
+        return None
+    generator = seeded(options.seed, TEXT)
+    text = read_calibration(options.calibration, tokenizer, config, recipe, generator, design.shortest_row)
+    if options.keep_heads is not None:
+        return add_lookups(text, tokenizer, recipe, generator)
+    if recipe.steps and text.plain.shape[1] <= (options.window or 0) + config.window_sinks and options.window:
+        warnings.warn(
+            f"The calibration rows have {text.plain.shape[1]} tokens, and none leaves the window of {options.window}, "
+            "so the GDN state cannot be trained. Give longer rows, or a shorter `window`.",
+            stacklevel=4,
+        )
+    return text
 
 
 def _working_device(teacher: Source, options: Options) -> torch.device:
@@ -91,6 +132,7 @@ def _with_workspace(job: Job, folder: str | os.PathLike, given: Calibration | No
     context = {
         "device": job.teacher.device.type,
         "teacher": job.teacher.config.to_dict() | {"teacher_name_or_path": None},
+        "headwise": job.headwise,
         "chat": getattr(job.tokenizer, "chat_template", None),
     }
     name = identity(job.settings | context, job.teacher.weights, None if given is None else given.plain)
@@ -138,7 +180,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
     recipe = options.budget(device)
     checkpoint = teacher_config(teacher, **options.hub)
     wrapped = wrappable_config(checkpoint)
-    choice = planned_layers(wrapped, check_keep(options.keep), options.selection)
+    design = design_for(wrapped, options)
     left_out = parts_left_out(checkpoint)
 
     named = isinstance(teacher, str | os.PathLike)
@@ -146,20 +188,26 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
     with watch.stage("total"), conversion_state(device):
         with watch.stage("loading"):
             tokenizer = _tokenizer(options, wrapped)
-            given = None
-            if options.calibration is not None:
-                given = read_calibration(options.calibration, tokenizer, wrapped, recipe, seeded(options.seed, TEXT))
+            given = _given_text(options, design, wrapped, tokenizer, recipe)
             model = load_teacher(teacher, **options.hub)
             origin = teacher_origin(teacher, options.hub) | ({"left_out": left_out} if left_out else {})
         with watch.stage("parity"):
             without_rope = check_parity(model)
 
         source = Teacher(model, device)
-        design = {"window": options.window, "readout": options.readout, "layers_without_rope": without_rope or None}
+        fields = {
+            "window": options.window_size,
+            "readout": options.readout,
+            "layers_without_rope": without_rope or None,
+        }
+        # While they are aligned, memories serve every head.
+        no_heads: list[list[int]] | None = None if options.keep_heads is None else []
         job = Job(
             teacher=source,
             tokenizer=tokenizer,
-            config=hybrid_config(source.source_config, source.convertible, recurrence_backend=_BACKEND, **design),
+            config=hybrid_config(
+                source.source_config, design.candidates, no_heads, recurrence_backend=_BACKEND, **fields
+            ),
             init=options.init,
             recipe=recipe,
             seed=options.seed,
@@ -169,8 +217,8 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
             show_progress=options.progress and ranks.rank == 0,
         )
         report = job.settings | {"backend": _BACKEND, "ranks": ranks.size}
-        converted = Converted(report={"selection": dataclasses.asdict(choice), "layers": []})
-        if set(source.convertible) - set(choice.kept):
+        converted = Converted(design)
+        if design.converted:
             text = given = ranks.broadcast(given)
             if options.workspace is not None:
                 job = _with_workspace(job, options.workspace, given)
@@ -178,10 +226,10 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
                 with watch.stage("sampling"):
                     text = sample_stage(job)
             report["calibration"] = _text_report(text, given is not None)
-            converted = _convert_layers(job, text, choice, watch)
+            converted = _train(job, text, design, watch)
 
-        config = hybrid_config(
-            source.source_config, converted.mixers, dtype=job.dtype, teacher_revision=origin["commit"], **design
+        config = converted.design.config(
+            source.source_config, dtype=job.dtype, teacher_revision=origin["commit"], **fields
         )
         student = assemble(config, source.weights, converted.mixers, model_class)
         # A teacher that was loaded here, and that has only been read, can hand its tensors over.
@@ -190,6 +238,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
 
     student.generation_config = copy.deepcopy(model.generation_config)
     student.teacher_tokenizer = tokenizer
+    report["selection"] = _selection_report(converted.design)
     context = {"teacher": origin, "device": device_name(device), "seconds": watch.seconds}
     student.conversion_report = report | converted.report | context
     return student

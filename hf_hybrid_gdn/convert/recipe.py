@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-_MAY_BE_ZERO = ("steps", "polish_steps", "repeats")
+_MAY_BE_ZERO = ("steps", "polish_steps", "repeats", "chat_share", "lookups", "gate_steps")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Recipe:
         polish_rate: The polish's learning rates, as a share of the alignment's.
         paper: Follow the paper: absolute and constant rates; a frozen output projection, norm and convolution;
             and no use of the teacher's biases and Q/K norms.
+        chat_share: With `keep_heads`, the share of the pieces of the teacher's text that are chats about passages.
+        lookups: With `keep_heads`, the sets of look-alike records planted in every 1,024 tokens.
+        ranking_steps: With `keep_heads`, the rows on which the heads are scored.
+        gate_steps: With `keep_heads`, further rows on which the best heads compete for the budget.
     """
 
     steps: int = 160
@@ -41,6 +45,10 @@ class Recipe:
     polish_length: int = 4096
     polish_rate: float = 0.1
     paper: bool = False
+    chat_share: float = 0.5
+    lookups: float = 1.0
+    ranking_steps: int = 8
+    gate_steps: int = 0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -51,14 +59,20 @@ class Recipe:
             if not number or value < 0 or (value == 0 and field.name not in _MAY_BE_ZERO):
                 bound = "0 or more" if field.name in _MAY_BE_ZERO else "above 0"
                 raise ValueError(f"Recipe.{field.name} must be a {'whole ' * whole}number, {bound}, not {value!r}.")
-        if self.repeats > 1:
-            raise ValueError(f"Recipe.repeats is a share from 0 to 1, not {self.repeats}.")
+        for share in ("repeats", "chat_share"):
+            if getattr(self, share) > 1:
+                raise ValueError(f"Recipe.{share} is a share from 0 to 1, not {getattr(self, share)}.")
         if self.sequence_length < 2:
             raise ValueError("Recipe.sequence_length must be at least 2.")
 
     @classmethod
     def named(cls, name: str, **changes: float) -> "Recipe":
-        """`paper`, `quick` or `standard`, with any fields changed."""
+        """`paper`, `quick`, `standard`, or the last two as they are with `keep_heads`, with any fields changed.
+
+        Example:
+            >>> Recipe.named("standard_heads", polish_steps=1000).sequence_length
+            4096
+        """
         if name not in RECIPES:
             raise ValueError(f"Unknown recipe {name!r}. Choose one of: auto, {', '.join(RECIPES)}, or a Recipe(...).")
         return dataclasses.replace(RECIPES[name], **changes)  # type: ignore[arg-type]
@@ -75,5 +89,18 @@ RECIPES = {
         held_out_tokens=8192,
         repeats=0.75,
         polish_steps=200,
+    ),
+    "quick_heads": Recipe(steps=16, sequence_length=1024, tokens=16_384, held_out_tokens=1024, gate_rate=0.06),
+    "standard_heads": Recipe(
+        steps=80,
+        sequence_length=4096,
+        tokens=786_432,
+        held_out_tokens=8192,
+        gate_rate=0.06,
+        polish_steps=360,
+        polish_rate=0.2,
+        lookups=0.75,
+        ranking_steps=16,
+        gate_steps=40,
     ),
 }

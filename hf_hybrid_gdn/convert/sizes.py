@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
-from ..model.configuration_hybrid_gdn import FULL, SLIDING
+from ..model.configuration_hybrid_gdn import FULL, HYBRID, SLIDING
 from ..model.mixer import RecurrentMixer
 from ..teachers.wrapping import always_fp32, hybrid_config
 
@@ -39,13 +39,15 @@ class Sizes:
         exact = always_fp32(model)
         mixers = [module for module in model.modules() if isinstance(module, RecurrentMixer)]
         layer_types = config.layer_types or []
-        per_layer = 2 * config.num_key_value_heads * config.head_dim * dtype.itemsize
+        per_head = 2 * config.head_dim * dtype.itemsize
+        per_layer = per_head * config.num_key_value_heads
+        kept_beside_memories = sum(layer_types[layer] == HYBRID for layer, _ in config.kept_heads or [])
         return cls(
             parameters=sum(p.numel() for p in model.parameters()),
             mixer_parameters=sum(p.numel() for mixer in mixers for p in mixer.parameters()),
             weight_bytes=sum(p.numel() * (4 if p in exact else dtype.itemsize) for p in model.parameters()),
             state_bytes=sum(mixer.cache_bytes(dtype.itemsize) for mixer in mixers),
-            bytes_per_token=per_layer * layer_types.count(FULL),
+            bytes_per_token=per_layer * layer_types.count(FULL) + per_head * kept_beside_memories,
             sliding_bytes_per_token=per_layer * layer_types.count(SLIDING),
             # The token in hand completes the window.
             sliding_tokens=(config.sliding_window or 1) - 1,

@@ -1,15 +1,22 @@
 """The stages of a conversion: which rank computes each, and what the workspace keeps of it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import torch
 
 from ..data.repeats import span_alphabets
 from ..teachers.wrapping import placed
 from ..training.workspace import Result
 from .align.layers import ConvertedLayer, convert_layers
 from .align.polish import polish, polish_plan
+from .budget import aligned_rows
 from .calibration import Calibration, write_calibration
+from .end_to_end import EndToEnd
+from .head_text import write_head_text
 from .job import PLANTING, POLISH, PROBES, TEXT, Job
+from .select.heads import GatedStudent, HeadChoice, choose_heads
 from .select.layers import score_layers
 from .start.layer import Mixer, empty_mixer
 
@@ -18,7 +25,8 @@ def sample_stage(job: Job) -> Calibration:
     """Text that the teacher writes."""
 
     def compute() -> Result:
-        text = write_calibration(job.teacher, job.tokenizer, job.recipe, job.random(TEXT), job.show_progress)
+        write = write_head_text if job.headwise else write_calibration
+        text = write(job.teacher, job.tokenizer, job.recipe, job.random(TEXT), job.show_progress)
         return Result({"ids": text.plain}, text.held_out)
 
     tensors, held_out = job.workspace.once("text", compute, job.ranks)
@@ -32,7 +40,7 @@ def _empty_mixer(job: Job, index: int) -> Mixer:
 
 def alignment_is_final(job: Job, text: Calibration, converted: int) -> bool:
     """Whether aligned layers can be held in the student's precision, which halves their memory: no polish follows."""
-    if job.dtype != job.teacher.dtype:
+    if job.headwise or job.dtype != job.teacher.dtype:
         return False
     mixers = dict.fromkeys(range(converted), _empty_mixer(job, job.teacher.convertible[0]))
     return not job.recipe.polish_steps or polish_plan(job.teacher, mixers, text, job.recipe) == "skip"
@@ -59,8 +67,8 @@ def align_stage(
             results[index] = held(restored(index, stored))
     resumed = list(results)
 
-    count = text.held_out + max(job.recipe.steps, 4) * job.recipe.batch_size
-    rows = text.planted(text.plain[:count], job.random(PLANTING))
+    count = aligned_rows(job.recipe, text.plain.shape[1], job.headwise)
+    rows = text.planted(text.plain[: text.held_out + count], job.random(PLANTING))
     missing = [index for index in own if index not in results]
     steps = max(job.recipe.steps, 1)
     with job.progress("Aligning layers", len(own) * steps) as progress:
@@ -86,6 +94,27 @@ def score_stage(job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer
     return job.workspace.once(f"scores-{policy}", compute, job.ranks).facts
 
 
+def head_stage(job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer], count: int) -> HeadChoice:
+    """The `count` heads to keep."""
+    recipe, teacher = job.recipe, job.teacher
+
+    def compute() -> Result:
+        memories: dict[int, Any] = {
+            i: placed(layer.mixer, teacher.device, torch.float32) for i, layer in layers.items()
+        }
+        one_row = dataclasses.replace(recipe, polish_batch_size=1, polish_length=text.plain.shape[1])
+        recompute = polish_plan(teacher, memories, text, one_row) != "keep"
+        student = GatedStudent(EndToEnd(teacher, recompute), memories)
+        generator = job.random(PROBES)
+        rows = text.long_rows(recipe.ranking_steps + recipe.gate_steps, 1, generator)
+        held_out = text.planted(text.plain[: text.held_out], generator)
+        with job.progress("Choosing heads", len(rows)) as progress:
+            choice = choose_heads(student, rows, held_out, count, recipe.ranking_steps, generator, progress)
+        return Result({}, dataclasses.asdict(choice))
+
+    return HeadChoice(**job.workspace.once(f"heads-{count}", compute, job.ranks).facts)
+
+
 def polish_stage(
     job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer]
 ) -> tuple[dict[int, Mixer], dict[str, Any]]:
@@ -96,7 +125,8 @@ def polish_stage(
         rates = {index: layer.rates for index, layer in layers.items()}
         with job.progress("Polishing", job.recipe.polish_steps) as progress:
             mixers, report = polish(job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress)
-    shared = {index: _empty_mixer(job, index) for index in mixers}
-    for index, mixer in shared.items():
-        mixer.load_state_dict(job.ranks.broadcast(mixers[index].state_dict()), assign=True)
-    return shared, job.ranks.broadcast(report)
+    if job.ranks.size > 1:
+        mixers = {index: placed(mixer, torch.device("cpu"), torch.float32) for index, mixer in mixers.items()}
+        for mixer in mixers.values():
+            mixer.load_state_dict(job.ranks.broadcast(mixer.state_dict()), assign=True)
+    return mixers, job.ranks.broadcast(report)

@@ -85,11 +85,12 @@ class _AttentionCall:
     def note_attention(self, attention: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         self.input = args[0] if args else kwargs["hidden_states"]
         self.output = output[0]
+        self.arguments["attention_mask"] = kwargs.get("attention_mask")
 
 
 def _mixer_error(block: Any, call: _AttentionCall, scored: Tensor, x: Tensor) -> Tensor:
     def error(x: Tensor) -> Tensor:
-        mixed = block.linear_attn(x, **call.arguments)
+        mixed, _ = block.self_attn(x, mixer=block.linear_attn, **call.arguments)
         return ((widened(mixed) - call.output).square().mean(-1) * scored).sum()
 
     if block.gradient_checkpointing and block.training:

@@ -53,10 +53,9 @@ def _scale(tensor: Tensor) -> float:
     return max(float(rms(tensor)), 1e-12)
 
 
-def _typical_inputs(block: Any, like: Tensor) -> Tensor:
+def _typical_inputs(block: Any, width: int, device: torch.device) -> Tensor:
     """Rows with the second moments of white noise that has passed the block's input norm, where it has one."""
-    width = like.shape[-1]
-    rows = torch.eye(width, device=like.device) * math.sqrt(width)
+    rows = torch.eye(width, device=device) * math.sqrt(width)
     if not hasattr(block, "input_layernorm"):
         return rows
     with torch.no_grad():
@@ -72,7 +71,7 @@ def _mixer_rates(block: Any, share: float) -> dict[str, float]:
         if "lora_" not in name
     }
     weights = {name: weight for name, weight in weights.items() if name in mixer.roles}
-    x = _typical_inputs(block, weights["a_proj.weight"])
+    x = _typical_inputs(block, mixer.config.hidden_size, weights["norm.weight"].device)
     rates = relative_rates(mixer, x, recipe.projection_rate, recipe.gate_rate, weights)
     return {name: share * rate for name, rate in rates.items()}
 

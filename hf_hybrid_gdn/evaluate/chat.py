@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ..teachers.sampling import without_cudnn_attention
+from ..teachers.sampling import stop_tokens, without_cudnn_attention
 from ..training.divergence import Divergence
 from .prompts import Prompt
 from .rates import Rate
@@ -86,12 +86,6 @@ def is_json(text: str) -> bool:
         return False
 
 
-def _stop_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
-    stated = model.generation_config.eos_token_id
-    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
-    return sorted({token for token in tokens if token is not None})
-
-
 @torch.no_grad()
 def greedy_answers(
     model: PreTrainedModel,
@@ -139,9 +133,7 @@ def _answer_logits(model: PreTrainedModel, prompt: Prompt, answer: list[int]) ->
 
 
 @torch.no_grad()
-def _closeness(
-    model: PreTrainedModel, teacher: PreTrainedModel, prompt: Prompt, answer: list[int]
-) -> tuple[float, int]:
+def closeness(model: PreTrainedModel, teacher: PreTrainedModel, prompt: Prompt, answer: list[int]) -> tuple[float, int]:
     """On the teacher's `answer`: the summed KL, and at how many tokens the two agree."""
     own = _answer_logits(model, prompt, answer)
     other = _answer_logits(teacher, prompt, answer).to(own.device)
@@ -168,7 +160,7 @@ def chat_scores(
     progress: Callable[[int], object],
 ) -> ChatScores:
     """`models` is the model and, if there is one, its teacher."""
-    stops = _stop_tokens(models[-1], tokenizer)
+    stops = stop_tokens(models[-1], tokenizer)
     answers = [greedy_answers(each, prompts, stops, answer_tokens, context, progress) for each in models]
     texts = [tokenizer.batch_decode(own, skip_special_tokens=True) for own in answers]
     habits = [_habits(prompts, *own, stops) for own in zip(answers, texts, strict=True)]
@@ -178,7 +170,7 @@ def chat_scores(
 
     replies, total_kl, agreeing = [], 0.0, 0
     for prompt, answer, own_text, teacher_text in zip(prompts, answers[1], *texts, strict=True):
-        kl, same = _closeness(models[0], models[1], prompt, answer)
+        kl, same = closeness(models[0], models[1], prompt, answer)
         replies.append(Reply(prompt.chat, own_text, teacher_text, kl / len(answer)))
         total_kl += kl
         agreeing += same

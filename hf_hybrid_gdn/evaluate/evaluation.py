@@ -74,8 +74,8 @@ def _held_out(model: PreTrainedModel, rows: Tensor) -> tuple[Tensor, int]:
 
 
 def _advice(config: PreTrainedConfig) -> str:
-    if getattr(config, "window", None):
-        return "Convert with a larger `keep` or `window`, or distil this student."
+    if getattr(config, "kept_heads", None) is not None:
+        return "Convert with a larger `keep_heads` or `window`, or distil this student's memory."
     return USUAL_ADVICE
 
 

@@ -30,6 +30,8 @@ class Heads:
     Attributes:
         query: [B, H, T, D], after the family's norms and RoPE.
         key, value: [B, KV, T, D], likewise.
+        softmax: The module's usual attention, with its mask, on any whole groups of query, key and value heads.
+        family: The file that defines the module.
         scaling: The factor on the scores.
         softcap: The bound on the scores, if the family has one.
     """
@@ -37,6 +39,8 @@ class Heads:
     query: Tensor
     key: Tensor
     value: Tensor
+    softmax: Callable[[Tensor, Tensor, Tensor], Tensor]
+    family: ModuleType
     scaling: float
     softcap: float | None = None
 
@@ -66,13 +70,13 @@ def output_projection(attention: nn.Module) -> nn.Linear:
     raise ValueError(f"{type(attention).__name__} has no output projection, such as `o_proj`.")
 
 
-def undo_rope(heads: Heads, rope: Rope, attention: nn.Module) -> Heads:
-    """The heads as they were before RoPE, turned back by the function that `attention` turned them with."""
+def undo_rope(heads: Heads, rope: Rope) -> Heads:
+    """The heads as they were before RoPE, turned back by the function that their family turned them with."""
     assert rope is not None
     cos, sin = rope
     # YaRN and LongRoPE stretch as they turn.
     stretch = cos.square() + sin.square()
-    query, key = family_of(attention).apply_rotary_pos_emb(heads.query, heads.key, cos / stretch, -sin / stretch)
+    query, key = heads.family.apply_rotary_pos_emb(heads.query, heads.key, cos / stretch, -sin / stretch)
     return dataclasses.replace(heads, query=query, key=key)
 
 
@@ -109,8 +113,12 @@ def _attend(
     """Softmax attention, or else `attend`, which must return [B, T, H, D]."""
     if attend is None:
         return softmax_attention(attention, query, key, value, attention_mask, **kwargs)
+
+    def softmax(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return softmax_attention(attention, query, key, value, attention_mask, **kwargs)[0]
+
     scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    return attend(Heads(query, key, value, scaling, kwargs.get("softcap"))), None
+    return attend(Heads(query, key, value, softmax, family_of(attention), scaling, kwargs.get("softcap"))), None
 
 
 # A process may hold several releases of this file, as remote code. Each model must reach the one that it was built by.

@@ -1,5 +1,6 @@
 """Wires the teacher's own blocks up to the hybrid's masks and GDN layers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from .attention import intercept
-from .configuration_hybrid_gdn import LINEAR, HybridGDNConfig
+from .configuration_hybrid_gdn import FULL, HYBRID, LINEAR, HybridGDNConfig
 from .gated_delta_net import GatedDeltaNet
+from .headwise import HeadwiseMemory
 from .window import WindowedGatedDeltaNet
 
 
@@ -46,16 +48,33 @@ class _BlockInputs:
     """A hook that gives a block the mask for its type and, if it has one, its GDN layer."""
 
     def __init__(self, layer_type: str) -> None:
-        self.layer_type = layer_type
+        self.mask_type = FULL if layer_type == HYBRID else layer_type
+        self.has_mixer = layer_type in (LINEAR, HYBRID)
 
     def __call__(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         kwargs = dict(kwargs)
         masks = kwargs.pop("masks", None)
-        if self.layer_type == LINEAR:
+        if masks is not None:
+            kwargs["attention_mask"] = masks[self.mask_type] if self.mask_type != LINEAR else None
+        if self.has_mixer:
             # Looked up on every call, because peft and `nn.DataParallel` replace modules.
-            return args, kwargs | {"attention_mask": None, "mixer": block.linear_attn}
-        kwargs.pop("layout", None)
-        return args, kwargs if masks is None else kwargs | {"attention_mask": masks[self.layer_type]}
+            kwargs["mixer"] = block.linear_attn
+        else:
+            kwargs.pop("layout", None)
+        return args, kwargs
+
+
+def _hand_over_to_memory(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A hook on the teacher's attention module. The memory gets the cache, and stores only the kept heads in it."""
+    kwargs = dict(kwargs)
+    kwargs["attend"] = functools.partial(
+        kwargs.pop("mixer"),
+        x=args[0] if args else kwargs["hidden_states"],
+        rope=kwargs.get("position_embeddings"),
+        layout=kwargs.pop("layout", None),
+        cache=kwargs.pop("cache", None),
+    )
+    return args, kwargs
 
 
 def make_mixer(config: HybridGDNConfig, layer_idx: int, attention: nn.Module) -> GatedDeltaNet | WindowedGatedDeltaNet:
@@ -70,7 +89,11 @@ def wire_block(block: Any, config: HybridGDNConfig, layer_idx: int) -> None:
     """Turn one of the teacher's blocks, in place, into what `config.layer_types` says."""
     assert config.layer_types is not None
     layer_type = config.layer_types[layer_idx]
-    if layer_type == LINEAR:
+    if config.kept_heads is not None and layer_type in (LINEAR, HYBRID):
+        intercept(block.self_attn, config)
+        block.self_attn.register_forward_pre_hook(_hand_over_to_memory, with_kwargs=True)
+        block.linear_attn = HeadwiseMemory(config, layer_idx, config.kept_heads_in(layer_idx))
+    elif layer_type == LINEAR:
         block.linear_attn = make_mixer(config, layer_idx, block.self_attn)
         block.self_attn = MixerCall()
     else:

@@ -12,6 +12,8 @@ from .version_1 import DEFAULT_DEPTH, teacher_fields
 
 FORMAT_VERSION = 2
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+# A layer of a head-wise student in which some heads are kept and some are not.
+HYBRID = "hybrid"
 BACKENDS = ("auto", "fla", "chunked", "reference")
 READOUTS = ("plain", "orthogonal")
 # Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
@@ -58,6 +60,8 @@ class HybridGDNConfig(PreTrainedConfig):
             other arguments, for the family that `teacher_model_type` names: llama, mistral, qwen2 or qwen3.
         layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN).
             By default every fourth layer from layer 0 is full attention.
+        kept_heads: For a head-wise student, the [layer, key-value head] pairs that keep full attention. Its other
+            heads, in the layers of type `"linear_attention"` and `"hybrid"`, have a window and a memory.
         teacher_name_or_path: The model this one was converted from.
         teacher_revision: Its commit on the Hub, if that is known.
         conv_kernel_size: Width of the GDN layers' causal convolution.
@@ -82,6 +86,7 @@ class HybridGDNConfig(PreTrainedConfig):
     # Not `text_config`: under that name, Transformers' caches would follow the teacher's `layer_types`.
     teacher_config: Any = None
     layer_types: list[str] | None = None
+    kept_heads: list[list[int]] | None = None
     teacher_name_or_path: str | None = None
     teacher_revision: str | None = None
     conv_kernel_size: int = 4
@@ -124,7 +129,7 @@ class HybridGDNConfig(PreTrainedConfig):
         _check_format(self.format_version)
         self.format_version = FORMAT_VERSION
         for layer_type in self.layer_types or []:
-            check_choice("layer type", layer_type, (FULL, SLIDING, LINEAR))
+            check_choice("layer type", layer_type, (FULL, SLIDING, LINEAR, HYBRID))
 
         shared = {name: kwargs.pop(name) for name in (*_SHARED, "rope_theta", "rope_scaling") if name in kwargs}
         family = kwargs.pop("teacher_model_type", "llama")
@@ -153,6 +158,12 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError(f"`readout_fade` is a share from 0 to 1, not {self.readout_fade}.")
         if self.window is not None and min(self.window, self.window_sinks) < 1:
             raise ValueError("`window` and `window_sinks` must be at least 1. For pure GDN layers set window=None.")
+        if self.kept_heads is not None and self.window is None:
+            raise ValueError("The heads that are not in `kept_heads` attend to a window: set `window` too.")
+        for index, layer_type in enumerate(self.layer_types or []):
+            partly_kept = 0 < len(self.kept_heads_in(index)) < self.num_key_value_heads
+            if partly_kept != (layer_type == HYBRID):
+                raise ValueError(f"Layer {index} is of type {HYBRID!r} if and only if `kept_heads` has a part of it.")
         if self.window_only and self.window is None:
             raise ValueError("`window_only` leaves only the window: set `window` too.")
 
@@ -196,8 +207,11 @@ class HybridGDNConfig(PreTrainedConfig):
 
     @property
     def kept_layers(self) -> list[int]:
-        """Indices of the layers that are softmax attention."""
-        return [i for i, layer_type in enumerate(self.layer_types or []) if layer_type != LINEAR]
+        """Indices of the layers that are softmax attention throughout."""
+        return [i for i, layer_type in enumerate(self.layer_types or []) if layer_type in (FULL, SLIDING)]
+
+    def kept_heads_in(self, layer_idx: int) -> list[int]:
+        return [head for layer, head in self.kept_heads or [] if layer == layer_idx]
 
 
 _SHARED = [name for name, value in vars(HybridGDNConfig).items() if isinstance(value, _Shared) and name[0] != "_"]

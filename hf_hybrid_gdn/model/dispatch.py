@@ -51,6 +51,16 @@ def fla_gated_delta_rule(
     )
 
 
+def _fla_by_head(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The same with each head as a row of the batch, since fla tunes its kernels anew for each count of heads."""
+    batch = len(q)
+    q, k, v, g, beta = (x.transpose(1, 2).flatten(0, 1)[:, :, None] for x in (q, k, v, g, beta))
+    output, final = fla_gated_delta_rule(q, k, v, g, beta, None if state is None else state.flatten(0, 1)[:, None])
+    return output[:, :, 0].unflatten(0, (batch, -1)).transpose(1, 2), final[:, 0].unflatten(0, (batch, -1))
+
+
 def has_fla() -> bool:
     return _fla_ops() is not None
 
@@ -112,12 +122,18 @@ def _orthogonal_backend(requested: str, v: Tensor, share: float) -> tuple[str, d
 
 
 def gated_delta_rule(
-    inputs: tuple[Tensor, ...], state: Tensor | None, requested: str, rollback: int = 0, orthogonal: float = 0.0
+    inputs: tuple[Tensor, ...],
+    state: Tensor | None,
+    requested: str,
+    rollback: int = 0,
+    orthogonal: float = 0.0,
+    heads_vary: bool = False,
 ) -> tuple[Tensor, list[Tensor], str]:
     """Run the recurrence on `inputs`, which is (q, k, v, g, beta).
 
     Returns the output, the states, and the name of the implementation used. The last state is the final one;
     those before it undo the last `rollback` tokens, one by one. `orthogonal` is as in `recurrence`.
+    `heads_vary` says that other layers have other counts of heads.
     """
     v = inputs[2]
     length = v.shape[1]
@@ -127,12 +143,14 @@ def gated_delta_rule(
     else:
         backend = choose_backend(requested, v.device, v.dtype, length, _needs_grad(*inputs, state))
     if not rollback:
-        output, final = IMPLEMENTATIONS[backend](*inputs, state, **options)
+        implementation = _fla_by_head if backend == "fla" and heads_vary else IMPLEMENTATIONS[backend]
+        output, final = implementation(*inputs, state, **options)  # type: ignore[call-arg]
         return output, [final], backend
 
     outputs, states, start = [], [], 0
     for end in range(max(length - rollback, 1), length + 1):
-        output, (state,), _ = gated_delta_rule(tuple(x[:, start:end] for x in inputs), state, requested, 0, orthogonal)
+        part = tuple(x[:, start:end] for x in inputs)
+        output, (state,), _ = gated_delta_rule(part, state, requested, 0, orthogonal, heads_vary)
         outputs.append(output)
         states.append(state)
         start = end

@@ -12,7 +12,7 @@ from .dispatch import fla_convolution, has_fla
 from .fused import is_plain, may_fuse, may_fuse_step
 from .layout import TokenLayout
 from .memory import LayerMemory
-from .mixer import Decay, GatedRMSNorm, RecurrentMixer, Role
+from .mixer import Decay, GatedRMSNorm, ProjectedGates, Role
 from .recurrence import widened
 
 
@@ -40,11 +40,12 @@ class CausalConvolution(nn.Module):
         return (widened(taps) * self.weight[:, 0]).sum(-1).to(stream.dtype)
 
 
-class GatedDeltaNet(RecurrentMixer):
+class GatedDeltaNet(ProjectedGates):
     """A token mixer with a fixed-size state: no biases, no RoPE, one key and value head per query head."""
 
     def __init__(self, config: HybridGDNConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
+        super().__init__(config, layer_idx, config.num_attention_heads)
+        self.add_gates()
         inner = self.heads * self.head_dim
         self.q_proj = nn.Linear(config.hidden_size, inner, bias=False)
         self.k_proj = nn.Linear(config.hidden_size, inner, bias=False)
@@ -84,7 +85,7 @@ class GatedDeltaNet(RecurrentMixer):
     def read(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor:
         """The recurrence's output [B, T, H, D], before the norm and the output gate."""
         q, k, v = map(self.split_heads, self._convolve(x, layout, memory))
-        return self.recur(x, q, k, v, widened(self.b_proj(x)).sigmoid(), layout, memory)
+        return self.recur(self.a_proj(x), q, k, v, widened(self.b_proj(x)).sigmoid(), layout, memory)
 
     def _fused_step(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor | None:
         """A single token's gated read from one kernel, which advances the cache. None where that does not apply."""

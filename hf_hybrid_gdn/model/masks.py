@@ -13,7 +13,7 @@ from transformers.masking_utils import (
 from transformers.utils import is_tracing
 from transformers.utils.generic import is_flash_attention_requested
 
-from .configuration_hybrid_gdn import FULL, LINEAR, SLIDING, HybridGDNConfig
+from .configuration_hybrid_gdn import FULL, HYBRID, LINEAR, SLIDING, HybridGDNConfig
 from .layout import TokenLayout, document_offsets, find_document_starts
 
 _BUILDERS = {FULL: create_causal_mask, SLIDING: create_sliding_window_causal_mask}
@@ -46,6 +46,8 @@ def prepare_masks(
     `cache` is the caller's, not one made for this call: Transformers ignores packing once it sees a cache.
     """
     layer_types = set(config.layer_types or [])
+    if HYBRID in layer_types:
+        layer_types |= {FULL, LINEAR}
     positions = torch.arange(embeds.shape[1], device=embeds.device)
     if cache is not None:
         seen = cache.get_seq_length()

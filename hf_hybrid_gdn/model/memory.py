@@ -6,13 +6,13 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from .configuration_hybrid_gdn import LINEAR, HybridGDNConfig
+from .configuration_hybrid_gdn import HYBRID, LINEAR, HybridGDNConfig
 from .layout import TokenLayout
 
 
 def fit_cache(cache: Cache, config: HybridGDNConfig) -> None:
     """Give a bare `DynamicCache()` this model's layers, and refuse a cache that cannot hold a recurrent state."""
-    linear = [i for i, layer_type in enumerate(config.layer_types or []) if layer_type == LINEAR]
+    linear = [i for i, layer_type in enumerate(config.layer_types or []) if layer_type in (LINEAR, HYBRID)]
     if linear and cache.offloading:
         raise ValueError("GDN layers do not support offloaded caches. Use the default or the static cache.")
     if type(cache) is DynamicCache and not cache.layers:

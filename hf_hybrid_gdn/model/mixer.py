@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Callable
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,8 @@ class Role(enum.Enum):
     TEACHER_VECTOR = enum.auto()
     GATE = enum.auto()
     GATE_BIAS = enum.auto()
+    # A gate's slope in the log of the length.
+    GROWTH = enum.auto()
     CONVOLUTION = enum.auto()
     GAIN = enum.auto()
     HEAD_MAP = enum.auto()
@@ -33,8 +36,19 @@ def inverse_softplus(x: Tensor) -> Tensor:
     return x + torch.log(-torch.expm1(-x))
 
 
-class Decay(nn.Module):
-    """g = -exp(A_log) * softplus(a + dt_bias), with parameters that never drop below fp32."""
+class FullPrecision(nn.Module):
+    """A module whose parameters never drop below fp32."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def never_half(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if result.dtype.itemsize < tensor.dtype.itemsize == 4 else result
+
+        return super()._apply(never_half, recurse)
+
+
+class Decay(FullPrecision):
+    """g = -exp(A_log) * softplus(a + dt_bias)."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()
@@ -48,13 +62,6 @@ class Decay(nn.Module):
 
     def forward(self, a: Tensor) -> Tensor:
         return -widened(self.A_log).exp() * F.softplus(widened(a) + self.dt_bias)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Decay":
-        def never_half(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if result.dtype.itemsize < tensor.dtype.itemsize == 4 else result
-
-        return super()._apply(never_half, recurse)
 
 
 class GatedRMSNorm(nn.Module):
@@ -73,37 +80,26 @@ class GatedRMSNorm(nn.Module):
 
 
 class RecurrentMixer(nn.Module):
-    """What the pure and the windowed layer share: the gates, the recurrence and its gated read.
+    """The recurrence of a layer with `heads` states. A subclass gives it a `decay_bias`.
+
+    Trainer exempts names that contain "bias" from weight decay, which would erode A_log.
 
     Attributes:
         roles: The role of each parameter, by its name. A subclass adds its own.
         projection_freedom: How far the projections may move from the teacher's, as a share of the usual rate.
     """
 
+    decay_bias: Decay
     projection_freedom = 1.0
 
-    def __init__(self, config: HybridGDNConfig, layer_idx: int) -> None:
+    def __init__(self, config: HybridGDNConfig, layer_idx: int, heads: int) -> None:
         super().__init__()
         self.config = config
         self.layer_idx = layer_idx
-        self.heads = config.num_attention_heads
+        self.heads = heads
         self.head_dim = config.head_dim
         self.last_backend: str | None = None
-
-        self.a_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
-        self.b_proj = nn.Linear(config.hidden_size, self.heads, bias=False)
-        self.g_proj = nn.Linear(config.hidden_size, self.heads * self.head_dim, bias=False)
-        # Trainer exempts names that contain "bias" from weight decay, which would erode A_log.
-        self.decay_bias = Decay(self.heads)
-        self.norm = GatedRMSNorm(self.head_dim, config.rms_norm_eps)
-        self.roles = {
-            "a_proj.weight": Role.GATE,
-            "b_proj.weight": Role.GATE,
-            "g_proj.weight": Role.GATE,
-            "decay_bias.A_log": Role.GATE_BIAS,
-            "decay_bias.dt_bias": Role.GATE_BIAS,
-            "norm.weight": Role.GAIN,
-        }
+        self.roles = {"decay_bias.A_log": Role.GATE_BIAS, "decay_bias.dt_bias": Role.GATE_BIAS}
 
     def cache_bytes(self, itemsize: int) -> int:
         """What the layer holds for one sequence, if activations take `itemsize` bytes. The state is fp32."""
@@ -113,19 +109,38 @@ class RecurrentMixer(nn.Module):
         return x.unflatten(-1, (-1, self.head_dim))
 
     def recur(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, layout: TokenLayout, memory: LayerMemory
+        self, a: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, layout: TokenLayout, memory: LayerMemory
     ) -> Tensor:
-        """Write `k` and `v` to the state and read it with `q`, all [B, T, H, D], before the norm."""
-        g, beta = layout.gates(self.decay_bias(self.a_proj(x)), beta)
+        """Write `k` and `v` to the state and read it with `q`, all [B, T, H, D]. `a` [B, T, H] sets the decay."""
+        g, beta = layout.gates(self.decay_bias(a), beta)
         output, states, self.last_backend = gated_delta_rule(
             (q, k, v, g, beta),
             memory.state,
             self.config.recurrence_backend,
             memory.rollback,
             self.config.orthogonal_share,
+            heads_vary=self.config.kept_heads is not None,
         )
         memory.store(states)
         return output
+
+
+class ProjectedGates(RecurrentMixer):
+    """The gates of a layer that replaces all of an attention module, in Qwen3.5's form."""
+
+    def add_gates(self) -> None:
+        width = self.config.hidden_size
+        self.a_proj = nn.Linear(width, self.heads, bias=False)
+        self.b_proj = nn.Linear(width, self.heads, bias=False)
+        self.g_proj = nn.Linear(width, self.heads * self.head_dim, bias=False)
+        self.decay_bias = Decay(self.heads)
+        self.norm = GatedRMSNorm(self.head_dim, self.config.rms_norm_eps)
+        self.roles |= {
+            "a_proj.weight": Role.GATE,
+            "b_proj.weight": Role.GATE,
+            "g_proj.weight": Role.GATE,
+            "norm.weight": Role.GAIN,
+        }
 
     def gate(self, x: Tensor, read: Tensor) -> Tensor:
         return self.norm(read, self.split_heads(self.g_proj(x)))

@@ -8,7 +8,15 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_MAPPING, Cache, CompileConfig, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import (
+    MODEL_MAPPING,
+    Cache,
+    CompileConfig,
+    DynamicCache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedModel,
+)
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -22,6 +30,7 @@ from .blocks import use_fast_norms, wire_block
 from .configuration_hybrid_gdn import HybridGDNConfig
 from .masks import flash_boundaries, prepare_masks
 from .memory import fit_cache
+from .memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
 from .mixer import RecurrentMixer
 from .package import package_module
 from .replay import StepReplay, can_replay
@@ -30,7 +39,13 @@ from .window_attention import soft_capped
 
 REPORT_NAME = "conversion_report.json"
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+_ACCESS_OPTIONS = ("cache_dir", "local_files_only", "token")
+_HUB_OPTIONS = (*_ACCESS_OPTIONS, "revision", "subfolder")
+_AUTO_MAP = {
+    "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",
+    "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
+    "AutoModelForCausalLM": "modeling_hybrid_gdn.HybridGDNForCausalLM",
+}
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
@@ -39,12 +54,22 @@ def decoder_class(config: HybridGDNConfig) -> type[PreTrainedModel]:
     return MODEL_MAPPING[type(config.teacher_config)]
 
 
+def _optional_file(name_or_path: Any, file_name: str, options: dict[str, Any]) -> str | None:
+    """The local path of a file that a saved model may or may not have."""
+    if name_or_path is None:
+        return None
+    try:
+        return cached_file(name_or_path, file_name, **{name: options[name] for name in _HUB_OPTIONS if name in options})
+    except OSError:
+        return None
+
+
 class HybridGDNPreTrainedModel(PreTrainedModel):
     config: HybridGDNConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement = ["cache", "mixer"]
-    _keep_in_fp32_modules_strict = ["A_log", "dt_bias"]
+    _keep_in_fp32_modules_strict = ["A_log", "dt_bias", "write_bias", "far_bias", "output_bias"]
     _supports_flash_attn = True
     _supports_sdpa = True
     _can_compile_fullgraph = True
@@ -64,17 +89,30 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         return next((module.last_backend for module in self.modules() if isinstance(module, RecurrentMixer)), None)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers. A folder that was saved with `memory_only` is loaded on top of its recorded teacher."""
         # Kernels from the Hub would displace this model's own, and cannot be fetched offline.
         kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-        return super().from_pretrained(*args, **kwargs)
+        memory_file = _optional_file(pretrained_model_name_or_path, MEMORY_NAME, kwargs)
+        if memory_file is None:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+        hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+        config = kwargs.pop("config", None)
+        if config is None:
+            config, kwargs = HybridGDNConfig.from_pretrained(
+                pretrained_model_name_or_path, return_unused_kwargs=True, **hub, **kwargs
+            )
+        weights = on_top_of_teacher(memory_file, config, {name: hub[name] for name in _ACCESS_OPTIONS if name in hub})
+        loaded = super().from_pretrained(None, *args, config=config, state_dict=weights, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.name_or_path = model.config.name_or_path = os.fspath(pretrained_model_name_or_path)
+        if model.can_generate():
+            model.generation_config = GenerationConfig.from_pretrained(pretrained_model_name_or_path, **hub)
+        return loaded
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
-        self.config.auto_map = {
-            "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",
-            "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
-            "AutoModelForCausalLM": "modeling_hybrid_gdn.HybridGDNForCausalLM",
-        }
+        self.config.auto_map = dict(_AUTO_MAP)
         # Transformers saves the source of the model's class. For a subclass, a user's or the one that FSDP swaps in,
         # that would leave out the files that `auto_map` names.
         own_class = type(self)
@@ -190,7 +228,8 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         cls,
         teacher: str | os.PathLike | PreTrainedModel,
         *,
-        keep: float | str | Sequence[int] = 0.25,
+        keep_heads: float | str | Sequence[Sequence[int]] | None = None,
+        keep: float | str | Sequence[int] | None = None,
         window: int | None = None,
         calibration: Any = None,
         recipe: Any = "auto",
@@ -212,8 +251,12 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
 
         Args:
             teacher: A Hub id, a folder, or a loaded model, which is left unchanged.
-            keep: The share of layers that stay softmax (0.25, "25%" or "1/4"), rounded up, or a list of their indices.
-            window: If set, converted layers also attend exactly to this many recent tokens and to the first four.
+            keep_heads: Make a head-wise student, whose teacher stays frozen. This is the share of the full-attention
+                key-value heads that stay so (0.125, "12.5%" or "1/8"), rounded down, or a list of (layer, head) pairs.
+            keep: Or else replace whole layers, which is the default. This is the share of them that stay softmax,
+                rounded up, or a list of their indices. By default 0.25.
+            window: What is converted also attends exactly to this many recent tokens and to the first four.
+                By default 256 with `keep_heads`, and none without.
             calibration: A file or folder, a Hub dataset id, a Dataset, a list of strings, or a [n, T] tensor of
                 token ids. By default the teacher writes its own text.
             recipe: "quick", "standard", "paper" or a `Recipe`. "auto" is "standard" on CUDA and "quick" elsewhere.
@@ -232,7 +275,8 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
             progress: Whether to show progress bars.
 
         Example:
-            >>> student = HybridGDNForCausalLM.from_teacher("ibm-granite/granite-4.0-350m", window=64)  # doctest: +SKIP
+            >>> teacher = "ibm-granite/granite-4.0-350m"
+            >>> student = HybridGDNForCausalLM.from_teacher(teacher, keep_heads=1 / 8)  # doctest: +SKIP
             >>> student.save_pretrained("out")  # doctest: +SKIP
         """
         arguments = {name: value for name, value in locals().items() if name not in ("cls", "teacher")}
@@ -244,15 +288,9 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        if pretrained_model_name_or_path is not None:
-            options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
-            try:
-                path = cached_file(pretrained_model_name_or_path, REPORT_NAME, **options)
-            except OSError:  # a model that was never converted has no report
-                path = None
-            if path is not None:
-                model = loaded[0] if isinstance(loaded, tuple) else loaded
-                model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
+        if (path := _optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
+            model = loaded[0] if isinstance(loaded, tuple) else loaded
+            model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
         return loaded
 
     def save_report(self, folder: Path) -> None:
@@ -265,30 +303,52 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
             card.write_card(self, folder)
 
     def save_pretrained(
-        self, save_directory: str | os.PathLike, is_main_process: bool = True, *args: Any, **kwargs: Any
+        self,
+        save_directory: str | os.PathLike,
+        is_main_process: bool = True,
+        *args: Any,
+        memory_only: bool = False,
+        **kwargs: Any,
     ) -> None:
-        """As in Transformers, with the model's code, the tokenizer, the report and a card."""
+        """As in Transformers, with the model's code, the tokenizer, the report and a card.
+
+        With `memory_only`, a head-wise student writes only its new weights. They load on top of the recorded teacher.
+        """
         folder = Path(save_directory)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
         push = kwargs.pop("push_to_hub", False)
         destination = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
+        if memory_only:
+            teacher_digest = check_memory_only(self, folder, destination.get("token"))
+            # With no tensors, Transformers writes everything but the weights.
+            kwargs["state_dict"] = {}
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
         if not self.should_save_on_this_rank(is_main_process):
             return
+        if memory_only:
+            save_memory(self, folder, teacher_digest)
+        else:  # an earlier memory in this folder would be loaded in place of these weights
+            (folder / MEMORY_NAME).unlink(missing_ok=True)
         if self.teacher_tokenizer is not None:
             self.teacher_tokenizer.save_pretrained(folder)
         self.save_report(folder)
         if push:
             repo_id = destination.pop("repo_id", folder.name)
-            self.push_to_hub(repo_id, max_shard_size=kwargs.get("max_shard_size"), **destination)
+            self.push_to_hub(
+                repo_id, max_shard_size=kwargs.get("max_shard_size"), memory_only=memory_only, **destination
+            )
 
-    def push_to_hub(self, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any) -> Any:
-        """Upload the weights, code, tokenizer, report and card in one commit. The options are Transformers' own."""
+    def push_to_hub(
+        self, repo_id: str, *, max_shard_size: int | str | None = None, memory_only: bool = False, **options: Any
+    ) -> Any:
+        """Upload what `save_pretrained` writes, in one commit. The other options are Transformers' own."""
         max_shard_size = max_shard_size or "50GB"
-        if (hub := package_module("publish.hub")) is None:
-            return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
-        return hub.push_model(self, repo_id, max_shard_size, **options)
+        if (hub := package_module("publish.hub")) is not None:
+            return hub.push_model(self, repo_id, max_shard_size, memory_only, **options)
+        if memory_only:
+            raise ImportError("Pushing with `memory_only` needs the hf-hybrid-gdn package: install it first.")
+        return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
 
     def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
         """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""

@@ -53,8 +53,10 @@ def _addresses(cache: Cache) -> list[int]:
     """Where the cache's contents are. Beam search, for one, moves them."""
     tensors: list[Any] = []
     for layer in cache.layers:
-        linear = hasattr(layer, "conv_states")
-        tensors += [*layer.conv_states.values(), layer.recurrent_states[0]] if linear else [layer.keys, layer.values]
+        if hasattr(layer, "conv_states"):
+            tensors += [*layer.conv_states.values(), layer.recurrent_states[0]]
+        if hasattr(layer, "keys"):
+            tensors += [layer.keys, layer.values]
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 

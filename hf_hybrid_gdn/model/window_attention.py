@@ -1,4 +1,6 @@
-"""Softmax attention over a part of the past, in PyTorch."""
+"""Softmax attention over a part of the past."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +17,8 @@ def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
     return scores if cap is None else (scores / cap).tanh() * cap
 
 
-def attention_weights(heads: Heads, queries: slice, span: int | None = None) -> Tensor:
-    """The causal softmax [B, H, Q, K] of a run of queries over the keys up to its end, in fp32.
+def attention_scores(heads: Heads, queries: slice, span: int | None = None) -> Tensor:
+    """The causal scores [B, H, Q, K] of a run of queries over the keys up to its end, in fp32.
 
     `span` is how many tokens each query sees, if not all.
     """
@@ -25,11 +27,86 @@ def attention_weights(heads: Heads, queries: slice, span: int | None = None) -> 
     groups = heads.query.shape[1] // heads.key.shape[1]
     key = heads.key[:, :, : queries.stop].float().repeat_interleave(groups, 1)
     scores = soft_capped(heads.query[:, :, queries].float() * heads.scaling @ key.mT, heads.softcap)
-    return scores.masked_fill((lag < 0) | (lag >= (span or len(positions))), -torch.inf).softmax(-1)
+    return scores.masked_fill((lag < 0) | (lag >= (span or len(positions))), -torch.inf)
+
+
+def _in_blocks(q: Tensor, recent: Tensor, index: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+    """The window's output and log-mass. `q` is [B, T, KV, G, D], and scaled."""
+    length, groups = q.shape[1], q.shape[3]
+    window = recent.shape[1] - length
+    size = min(CHUNK, length)
+    spare = -length % size
+
+    def blocks(x: Tensor) -> Tensor:
+        """[B, T, KV, G, X] -> [B, N, KV, G, size, X]."""
+        return F.pad(x, (0, 0, 0, 0, 0, 0, 0, spare)).unflatten(1, (-1, size)).movedim(2, 4)
+
+    def tokens(x: Tensor) -> Tensor:
+        return x.movedim(4, 2).flatten(1, 2)[:, :length]
+
+    # Each block of queries meets its own keys and the window before it: [B, N, KV, D, W + size].
+    recent = F.pad(widened(recent), (0, 0, 0, 0, 0, 0, 0, spare)) if spare else widened(recent)
+    keys, values = recent.unfold(1, window + size, size).unbind(2)
+    steps = torch.arange(window + size, device=q.device)
+    distance = steps[window:, None] - steps
+    visible = (distance >= 0) & (distance <= blocks(index.clamp(0, window - 1)[..., None, None, None]))
+    scores = soft_capped(blocks(q).flatten(3, 4) @ keys, softcap).unflatten(3, (groups, size))
+    scores = scores + torch.where(visible, 0.0, MASKED)
+    weights = scores.softmax(-1)
+    output = (weights.flatten(3, 4) @ values.mT).unflatten(3, (groups, size))
+    return tokens(output), tokens(scores.logsumexp(-1, keepdim=True))
+
+
+class _FlashWindow(torch.autograd.Function):
+    """The window's output and log-mass from PyTorch's own FlashAttention, for rows that are one document each."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, window: int, scaling: float) -> tuple[Tensor, Tensor]:
+        batch, length = q.shape[:2]
+        starts = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=q.device)
+        rows = [x.flatten(0, 1).contiguous() for x in (q, k, v)]
+        ctx.arguments = starts, starts, length, length, 0.0, True
+        ctx.options = {"scale": scaling, "window_size_left": window - 1, "window_size_right": 0}
+        output, log_mass, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
+            *rows, *ctx.arguments, False, **ctx.options
+        )
+        ctx.save_for_backward(*rows, output, log_mass)
+        return output.view_as(q), log_mass.T.reshape(q.shape[:3])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, pull: Tensor, mass_pull: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        *rows, output, log_mass = ctx.saved_tensors
+        # The kernel takes no gradient in the log-mass. It uses `output` only in the dot product with `pull`, from
+        # which that gradient must be subtracted, so it is given an output that is shifted along `pull`.
+        direction = pull.float()
+        shift = mass_pull[..., None] / direction.square().sum(-1, keepdim=True).clamp_min(1e-36)
+        shifted = (output.view_as(pull) - shift * direction).to(output.dtype).flatten(0, 1).contiguous()
+        gradients = torch.ops.aten._flash_attention_backward(
+            pull.flatten(0, 1).contiguous(), *rows, shifted, log_mass, *ctx.arguments, *ctx.random_state, **ctx.options
+        )
+        return *(gradient.unflatten(0, pull.shape[:2]) for gradient in gradients), None, None
+
+
+def _flash_runs(q: Tensor, recent: Tensor) -> bool:
+    if not q.is_cuda or torch.version.hip or torch.compiler.is_compiling():
+        return False
+    fits = recent.dtype.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128 and q.shape[1] > 1
+    return (
+        fits
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(q.device)[0] >= 8
+    )
 
 
 def window_attention(
-    q: Tensor, recent: Tensor, sinks: Tensor, index: Tensor, scaling: float, softcap: float | None = None
+    q: Tensor,
+    recent: Tensor,
+    sinks: Tensor,
+    index: Tensor,
+    scaling: float,
+    softcap: float | None = None,
+    may_flash: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Softmax attention over each token's window and sinks, in time and memory linear in T.
 
@@ -39,39 +116,26 @@ def window_attention(
         sinks: [B, T or 1, S, 2, KV, D]: the same for the first S tokens of each token's document.
         index: [B, T], each token's index in its document.
         scaling, softcap: The teacher's factor on the scores, and its bound on them.
+        may_flash: Each row is one whole document, so FlashAttention can take the window.
 
     Returns:
         The output [B, T, H, D] and the log of the softmax's denominator [B, T, H], in at least fp32.
     """
-    length, window = q.shape[1], recent.shape[1] - q.shape[1]
-    size, groups = min(CHUNK, length), q.shape[2] // recent.shape[3]
-    spare = -length % size
+    window = recent.shape[1] - q.shape[1]
+    grouped = (recent.shape[3], -1)
     with torch.autocast(q.device.type, enabled=False):
-        q = (widened(q) * scaling).unflatten(2, (-1, groups))
+        scaled = (widened(q) * scaling).unflatten(2, grouped)
+        if may_flash and softcap is None and _flash_runs(q, recent):
+            output, log_mass = _FlashWindow.apply(q.to(recent.dtype), *recent[:, window:].unbind(2), window, scaling)
+            output, log_mass = output.unflatten(2, grouped), log_mass.unflatten(2, grouped)[..., None]
+        else:
+            output, log_mass = _in_blocks(scaled, recent, index, softcap)
+
         sink_keys, sink_values = widened(sinks).unbind(3)
         # A sink that is still inside the window is counted there.
         has_left = torch.arange(sinks.shape[2], device=q.device) <= index[..., None] - window
-        sink_scores = soft_capped(torch.einsum("btkgd,btskd->btkgs", q, sink_keys), softcap)
-        sink_scores = sink_scores.masked_fill(~has_left[:, :, None, None], MASKED)
-
-        def blocks(x: Tensor) -> Tensor:
-            """[B, T, KV, G, X] -> [B, N, KV, G, size, X]."""
-            return F.pad(x, (0, 0, 0, 0, 0, 0, 0, spare)).unflatten(1, (-1, size)).movedim(2, 4)
-
-        def tokens(x: Tensor) -> Tensor:
-            return x.movedim(4, 2).flatten(1, 2)[:, :length]
-
-        # Each block of queries meets its own keys and the window before it: [B, N, KV, D, W + size].
-        keys, values = F.pad(widened(recent), (0, 0, 0, 0, 0, 0, 0, spare)).unfold(1, window + size, size).unbind(2)
-        steps = torch.arange(window + size, device=q.device)
-        distance = steps[window:, None] - steps
-        visible = (distance >= 0) & (distance <= blocks(index.clamp(0, window - 1)[..., None, None, None]))
-        scores = soft_capped(blocks(q).flatten(3, 4) @ keys, softcap)
-        scores = scores.unflatten(3, (groups, size)).masked_fill(~visible, MASKED)
-        weights = scores.softmax(-1)
-        output = tokens((weights.flatten(3, 4) @ values.mT).unflatten(3, (groups, size)))
-
-        parts = torch.cat([tokens(scores.logsumexp(-1, keepdim=True)), sink_scores], -1)
+        sink_scores = soft_capped(torch.einsum("btkgd,btskd->btkgs", scaled, sink_keys), softcap)
+        parts = torch.cat([log_mass, sink_scores.masked_fill(~has_left[:, :, None, None], MASKED)], -1)
         shares = parts.softmax(-1)
         output = output * shares[..., :1] + torch.einsum("btkgs,btskd->btkgd", shares[..., 1:], sink_values)
         return output.flatten(2, 3), parts.logsumexp(-1).flatten(2)

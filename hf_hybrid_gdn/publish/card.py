@@ -60,13 +60,14 @@ def _metadata(report: dict[str, Any]) -> ModelCardData:
 def _draw(report: dict[str, Any], folder: Path) -> dict[str, str]:
     if all(layer["kept"] for layer in report.get("layers", [])):
         return {}
-    from .plots import PLOTS
+    from .plots import plots_for
 
-    for name, (plot, _) in PLOTS.items():
+    plots = plots_for(report)
+    for name, (plot, _) in plots.items():
         partial = folder / f".{name}.partial"
         plot(report).savefig(partial, format="png", dpi=100, metadata={"Software": None})
         partial.replace(folder / name)
-    return {name: caption for name, (_, caption) in PLOTS.items()}
+    return {name: caption for name, (_, caption) in plots.items()}
 
 
 def write_card(model: Any, folder: Path, export_caveats: Sequence[str] | None = None) -> None:

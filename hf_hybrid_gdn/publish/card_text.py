@@ -11,7 +11,7 @@ from ..convert.recipe import RECIPES, Recipe
 from ..evaluate import Evaluation
 from ..markdown import code, table, text
 from ..teachers.origin import is_repo_id
-from ..teachers.wrapping import convertible_layers
+from ..teachers.wrapping import convertible_layers, full_attention_layers
 
 _DEFAULTS = {"init": "taylor", "selection": "kl", "window": None, "seed": 0, "readout": "plain"}
 
@@ -28,19 +28,40 @@ def title(report: dict[str, Any]) -> str:
 
 def summary(config: Any, report: dict[str, Any]) -> str:
     name, count = teacher_id(report), config.num_hidden_layers
-    sentences = [
-        f"Of this language model's {count} layers, {count - len(config.kept_layers)} are Gated DeltaNet (GDN), whose "
-        "memory does not grow with the context."
-    ]
-    if config.window:
-        sentences.append(f"Those also attend exactly to the last {config.window} tokens.")
+    if config.kept_heads is None:
+        sentences = [
+            f"Of this language model's {count} layers, {count - len(config.kept_layers)} are Gated DeltaNet (GDN), "
+            "whose memory does not grow with the context."
+        ]
+        sentences += [f"Those also attend exactly to the last {config.window} tokens."] * bool(config.window)
+    else:
+        total = len(full_attention_layers(config)) * config.num_key_value_heads
+        sentences = [
+            f"Of this language model's {total} full-attention key-value heads, {len(config.kept_heads)} still see "
+            f"every token. The others attend to the last {config.window} tokens, and hold the rest in a Gated "
+            "DeltaNet (GDN) memory that does not grow with the context."
+        ]
     if "layers" in report:
         source = f"[{text(name)}](https://huggingface.co/{name})" if name else "a Transformer"
         sentences.append(f"It was converted from {source} with hf-hybrid-gdn.")
     return " ".join(sentences)
 
 
+def _head_map(config: Any) -> str:
+    candidates = full_attention_layers(config)
+
+    def letter(layer: int, head: int) -> str:
+        return "A" if [layer, head] in config.kept_heads else "." if layer in candidates else "S"
+
+    layers = range(config.num_hidden_layers)
+    rows = ["".join(letter(layer, head) for layer in layers) for head in range(config.num_key_value_heads)]
+    legend = "A is full attention, a dot is a window with a memory, and S is the teacher's own sliding attention"
+    return f"A row for each key-value head and a column for each layer. {legend}:\n\n" + code("text", "\n".join(rows))
+
+
 def layer_map(config: Any) -> str:
+    if config.kept_heads is not None:
+        return _head_map(config)
     letters = "".join("A" if i in config.kept_layers else "G" for i in range(config.num_hidden_layers))
     return f"Layers from first to last, with A for attention and G for GDN:\n\n{code('text', letters)}"
 
@@ -59,29 +80,44 @@ def _keep(report: dict[str, Any], layers: int) -> float | list[int]:
     return next(share for share in shares if kept_count(share, layers) == len(kept))
 
 
-def _command(report: dict[str, Any], layers: int) -> str:
+def _what_to_keep(config: Any, report: dict[str, Any]) -> dict[str, Any]:
+    if config.kept_heads is None:
+        return {"keep": _keep(report, max(len(convertible_layers(config)), 1))}
+    if report["selection"]["policy"] == "list":
+        return {"keep_heads": config.kept_heads}
+    return {"keep_heads": f"{len(config.kept_heads)}/{len(full_attention_layers(config)) * config.num_key_value_heads}"}
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if isinstance(value, list):
+        items = [":".join(map(str, item)) if isinstance(item, list) else item for item in value]
+        value = "".join(f"{item}," for item in items) or "0"
+    return [f"--{name.replace('_', '-')}", str(value)]
+
+
+def _command(config: Any, report: dict[str, Any]) -> str:
     """What converts the teacher again: the command or, for a recipe of the user's own, the call."""
     chosen: dict[str, Any] = {name: report[name] for name in ("init", "window", "seed", "readout") if name in report}
     chosen |= {} if report["selection"]["policy"] == "list" else {"selection": report["selection"]["policy"]}
-    options = {"keep": _keep(report, layers)} | {k: v for k, v in chosen.items() if v != _DEFAULTS[k]}
+    options = _what_to_keep(config, report) | {k: v for k, v in chosen.items() if v != _DEFAULTS[k]}
     options |= {"calibration": "YOUR_TEXT"} if report.get("calibration", {}).get("source") == "given" else {}
     options |= {"revision": commit} if (commit := report.get("teacher", {}).get("commit")) else {}
-    teacher, recipe = teacher_id(report) or "TEACHER", report["recipe"]
+    teacher = teacher_id(report) or "TEACHER"
+    usual = dataclasses.asdict(Recipe())
+    # A report from an earlier release lacks the newer fields.
+    recipe = usual | report["recipe"]
     steps = {"steps": recipe["steps"]} | ({} if recipe["steps"] else {"polish_steps": 0})
     if name := next((name for name, each in RECIPES.items() if dataclasses.asdict(each) | steps == recipe), None):
         options |= {} if recipe["steps"] == RECIPES[name].steps else {"steps": recipe["steps"]}
-        if isinstance(options["keep"], list):
-            options["keep"] = "".join(f"{i}," for i in options["keep"]) or "0"
-        flags = [part for key, value in ({"recipe": name} | options).items() for part in (f"--{key}", str(value))]
+        flags = [part for key, value in ({"recipe": name} | options).items() for part in _flag(key, value)]
         return code("sh", shlex.join(["hybrid-gdn", "convert", teacher, "out", *flags]))
-    usual = dataclasses.asdict(Recipe())
-    changes = ", ".join(f"{key}={recipe[key]!r}" for key in usual if recipe.get(key, usual[key]) != usual[key])
+    changes = ", ".join(f"{key}={recipe[key]!r}" for key in usual if recipe[key] != usual[key])
     arguments = "".join(f", {key}={value!r}" for key, value in options.items())
     return code("python", f"HybridGDNForCausalLM.from_teacher({teacher!r}, recipe=Recipe({changes}){arguments})")
 
 
 def making(config: Any, report: dict[str, Any], plots: dict[str, str]) -> str:
-    parts = [_command(report, max(len(convertible_layers(config)), 1))]
+    parts = [_command(config, report)]
     if calibration := report.get("calibration"):
         source = "written by the teacher" if calibration["source"] == "teacher" else "of text that its maker chose"
         parts.append(text(f"It was calibrated on {calibration['tokens']:,} tokens {source}, on {report['device']}."))

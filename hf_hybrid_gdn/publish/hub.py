@@ -14,11 +14,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from ..model.memory_only import MEMORY_NAME
 from ..teachers.loading import find_tokenizer
 from .card import CARD_NAME, for_repository, is_ours, read_card
 
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN."
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|memory\.safetensors")
 Token = str | bool | None
 
 
@@ -86,13 +87,20 @@ def upload(
     """Upload a saved student or an export. A card that was edited on the Hub is replaced only with `overwrite`."""
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json. Give the folder of a saved student.")
+    config = _public_config(folder / "config.json")
+    if (folder / MEMORY_NAME).exists() and not json.loads(config).get("teacher_name_or_path"):
+        raise ValueError(
+            "This is only a memory, and its teacher is a local folder that others cannot load. "
+            "Push the whole student, or convert a teacher from the Hub."
+        )
     paths = [*folder.glob("[!.]*"), *folder.glob("additional_chat_templates/*")]
     files: dict[str, Path | bytes] = {
         path.relative_to(folder).as_posix(): path
         for path in sorted(paths)
         if path.is_file() and path.suffix not in (".bin", ".pt", ".pth")  # Trainer's pickles
     }
-    files["config.json"], api = _public_config(folder / "config.json"), HfApi(token=token)
+    files["config.json"] = config
+    api = HfApi(token=token)
     with _explained(f"push to {repo_id}"):
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         if revision is not None and not revision.startswith("refs/pr") and not create_pr:
@@ -118,12 +126,14 @@ def upload(
         )
 
 
-def push_model(model: Any, repo_id: str, max_shard_size: int | str, **options: Any) -> Any:
+def push_model(model: Any, repo_id: str, max_shard_size: int | str, memory_only: bool, **options: Any) -> Any:
     validate_repo_id(repo_id)
     with _explained(f"push to {repo_id}"):
         HfApi(token=options.get("token")).whoami()
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder, max_shard_size=max_shard_size)
+        model.save_pretrained(
+            folder, max_shard_size=max_shard_size, memory_only=memory_only, token=options.get("token")
+        )
         if model.teacher_tokenizer is None and (tokenizer := find_tokenizer(model.name_or_path)) is not None:
             tokenizer.save_pretrained(folder)
         return upload(Path(folder), repo_id, **options)

@@ -1,5 +1,6 @@
 """The plots on a card, drawn from the conversion report."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,22 @@ def layer_plot(report: dict[str, Any]) -> Figure:
     return figure
 
 
+def head_plot(report: dict[str, Any]) -> Figure:
+    scores = report["selection"]["head_scores"]
+    heads = len(next(filter(None, scores)))
+    # Scores span orders of magnitude, and a head that is better off with the memory has a negative one.
+    floor = max(max(max(layer) for layer in scores if layer), 1e-9) / 1000
+    grid = [[max(layer[head], floor) if layer else math.nan for layer in scores] for head in range(heads)]
+    figure = Figure(figsize=(7, min(1.4 + 0.2 * heads, 6)), layout="constrained")
+    panel = figure.subplots()
+    image = panel.imshow(grid, norm="log", vmin=floor, vmax=1000 * floor, cmap="Blues", aspect="auto")
+    panel.plot(*zip(*report["selection"]["kept_heads"], strict=True), "o", color=_KEPT, markersize=5)
+    panel.set(xlabel="layer", ylabel="key-value head")
+    panel.locator_params(integer=True)
+    figure.colorbar(image, label="nats per token")
+    return figure
+
+
 def half_life_plot(report: dict[str, Any]) -> Figure:
     heads = [
         (before, after, layer["index"])
@@ -47,7 +64,10 @@ def half_life_plot(report: dict[str, Any]) -> Figure:
     return figure
 
 
-PLOTS: dict[str, tuple[Callable[[dict[str, Any]], Figure], str]] = {
-    "layers.png": (layer_plot, "Each layer's held-out error and, where layers were ranked, its score"),
-    "half_lives.png": (half_life_plot, "Each GDN head's half-life before and after alignment"),
-}
+def plots_for(report: dict[str, Any]) -> dict[str, tuple[Callable[[dict[str, Any]], Figure], str]]:
+    """By file name, each plot that the report has the figures for, and its caption."""
+    heads = {"heads.png": (head_plot, "What keeping each head is worth, with a dot on those that were kept")}
+    return (heads if report["selection"].get("head_scores") else {}) | {
+        "layers.png": (layer_plot, "Each layer's held-out error and, where layers were ranked, its score"),
+        "half_lives.png": (half_life_plot, "Each GDN head's half-life before and after alignment"),
+    }

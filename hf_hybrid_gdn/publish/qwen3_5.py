@@ -48,6 +48,8 @@ def obstacle(config: Any, dtype: torch.dtype) -> str | None:
             f"qwen3_5_text computes the blocks of {', '.join(_FAMILIES)} models, and its teacher is of type "
             f"{config.teacher_model_type!r}. Run it in Transformers"
         )
+    if config.kept_heads is not None:
+        return "it is head-wise, and qwen3_5_text has only whole GDN layers. Convert again without `keep_heads`"
     slides = SLIDING in config.layer_types and config.sliding_window < config.max_position_embeddings
     obstacles = {
         "its GDN layers have a window. Convert the teacher again without `window`": config.window is not None,

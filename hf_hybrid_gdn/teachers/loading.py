@@ -9,16 +9,14 @@ from torch import Tensor
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 from ..loading import config_fields, explaining_missing
+from ..model.memory_only import load_stock_model, sees_images
 
 Source: TypeAlias = str | os.PathLike | PreTrainedModel
 
@@ -37,10 +35,6 @@ def _check_whole(model_type: object, quantised: object) -> None:
             model_type,
             "Transformers does not know that type, and a teacher's own code is never run. Upgrade Transformers",
         )
-
-
-def _sees_images(config: PreTrainedConfig) -> bool:
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
 
 
 def teacher_config(teacher: Source, **hub: Any) -> PreTrainedConfig:
@@ -63,7 +57,7 @@ def teacher_config(teacher: Source, **hub: Any) -> PreTrainedConfig:
             f"The teacher must be a Hub id, a folder or a Transformers model, not {type(teacher).__name__}. "
             "For a peft model, call merge_and_unload() first."
         )
-    if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _sees_images(config)):
+    if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or sees_images(config)):
         raise refusal(config.model_type, "it is not a decoder-only language model")
     return config
 
@@ -84,12 +78,9 @@ def parts_left_out(config: PreTrainedConfig) -> list[str]:
 
 
 def load_language_model(name: str | os.PathLike, hub: dict[str, Any] | None = None, **options: Any) -> Any:
-    """`from_pretrained` for any model that predicts text, also one that could take images."""
-    hub = hub or {}
+    """Any model that predicts text, with a plain message if there is no such folder."""
     with explaining_missing(name):
-        config = AutoConfig.from_pretrained(name, **hub)
-        loader = AutoModelForImageTextToText if _sees_images(config) else AutoModelForCausalLM
-        return loader.from_pretrained(name, use_safetensors=True, **hub, **options)
+        return load_stock_model(name, hub or {}, **options)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -99,7 +90,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 def load_teacher(teacher: Source, **hub: Any) -> PreTrainedModel:
     if isinstance(teacher, str | os.PathLike):
-        teacher, info = load_language_model(teacher, hub, output_loading_info=True, trust_remote_code=False)
+        teacher, info = load_language_model(teacher, hub | {"trust_remote_code": False}, output_loading_info=True)
         if info["missing_keys"]:
             raise ValueError(f"The teacher's checkpoint lacks {min(info['missing_keys'])}. Give a whole causal LM.")
     for name, parameter in teacher.named_parameters():

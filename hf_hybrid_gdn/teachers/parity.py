@@ -10,7 +10,7 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.attention import Heads, family_of, output_projection, undo_rope
 from ..model.configuration_hybrid_gdn import FULL, SLIDING, attention_types
-from ..model.window_attention import attention_weights
+from ..model.window_attention import attention_scores
 from .loading import refusal
 from .teacher import Block, Teacher
 from .wrapping import hybrid_config
@@ -73,7 +73,7 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 
 def _softmax(heads: Heads, span: int | None) -> Tensor:
     values = heads.value.repeat_interleave(heads.query.shape[1] // heads.value.shape[1], 1)
-    return (attention_weights(heads, slice(None), span).to(values.dtype) @ values).transpose(1, 2)
+    return (attention_scores(heads, slice(None), span).softmax(-1).to(values.dtype) @ values).transpose(1, 2)
 
 
 def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGDNConfig) -> str | None:
@@ -96,7 +96,7 @@ def _carries_rope(block: Block, x: Tensor) -> bool:
         return False
     heads, plain = block.tap(x), block.tap(x, rotated=False)
     try:
-        undone = undo_rope(heads, rope, attention)
+        undone = undo_rope(heads, rope)
     except RuntimeError:  # the module gives that function only a part of each head
         return False
     return _difference(undone.key, plain.key) < _difference(heads.key, plain.key)

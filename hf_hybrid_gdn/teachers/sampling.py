@@ -37,7 +37,8 @@ _REQUESTS = (
 )
 _CHAT_EVERY = 5
 _PROMPTS = 1024
-_CPU_CACHE_BYTES = 1_400_000_000
+_CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 1_400_000_000, 12_000_000_000
+_PROMPT_TOKENS_AT_ONCE = 4096
 
 
 def without_cudnn_attention() -> AbstractContextManager[None]:
@@ -93,23 +94,33 @@ def _batch_size(model: PreTrainedModel, length: int) -> int:
     if device.type != "cuda":
         return max(_CPU_CACHE_BYTES // per_row, 1)
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    return max(int(device_memory(device) - weights) // 3 // per_row, 1)
+    return max(min(int(device_memory(device) - weights) // 3, _GPU_CACHE_BYTES) // per_row, 1)
 
 
 def _decoder(model: PreTrainedModel, length: int) -> Callable[[Tensor, int], Tensor]:
-    """A function from the tokens [B, 1] at a position to the logits [B, V] of the next, with a cache of its own."""
+    """A function from tokens [B, T] and their first position to the next token's logits [B, V], with its own cache."""
+    options = {"use_cache": True, "logits_to_keep": 1}
     if model.config.model_type == "hybrid_gdn" and can_replay(model):
         static, replay = StaticCache(config=model.config, max_cache_len=length), StepReplay(model)
         positions = torch.arange(length, device=model.device)
-        return lambda ids, t: replay(
-            cache=static, input_ids=ids, attention_mask={FULL: (positions <= t).view(1, 1, 1, -1)}, use_cache=True
-        ).logits[:, 0]
+
+        def from_static(ids: Tensor, start: int) -> Tensor:
+            mask = positions <= positions[start : start + ids.shape[1], None]
+            return replay(cache=static, input_ids=ids, attention_mask={FULL: mask[None, None]}, **options).logits[:, 0]
+
+        return from_static
     cache = DynamicCache(config=model.config)
     cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
-    return lambda ids, t: model(ids, cache=cache, use_cache=True).logits[:, 0]
+    return lambda ids, start: model(ids, cache=cache, **options).logits[:, 0]
 
 
-@torch.no_grad()
+def stop_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
+    """The tokens that end an answer."""
+    stated = model.generation_config.eos_token_id
+    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    return sorted({token for token in tokens if token is not None})
+
+
 def sample_text(
     model: PreTrainedModel,
     tokenizer: Any,
@@ -118,14 +129,27 @@ def sample_text(
     generator: torch.Generator,
     progress: Callable[[int], object] = lambda tokens: None,
 ) -> Tensor:
-    """[rows, length] token ids, sampled from `model` after varied prompts.
+    """[rows, length] token ids, sampled from `model` after varied prompts."""
+    prompts = itertools.islice(itertools.cycle(_prompts(tokenizer, model.config, generator)), rows)
+    return continue_text(model, [prompt[: length // 2] for prompt in prompts], length, generator, progress)
+
+
+@torch.no_grad()
+def continue_text(
+    model: PreTrainedModel,
+    prompts: list[list[int]],
+    length: int,
+    generator: torch.Generator,
+    progress: Callable[[int], object],
+) -> Tensor:
+    """Each prompt, continued by sampling up to `length` tokens.
 
     The random numbers come from `generator` alone and are drawn beforehand, so they do not depend on the batch size.
     """
-    prompts = _prompts(tokenizer, model.config, generator)
+    rows = len(prompts)
     text = torch.full((rows, length), -1)
-    for row, prompt in zip(text, itertools.cycle(prompts), strict=False):
-        row[: min(len(prompt), length // 2)] = torch.tensor(prompt[: length // 2])
+    for row, prompt in zip(text, prompts, strict=True):
+        row[: len(prompt)] = torch.tensor(prompt)
     draws = torch.rand(rows, length, generator=generator)
     batches = -(-rows // _batch_size(model, length))
 
@@ -135,7 +159,13 @@ def sample_text(
             text.to(model.device).chunk(batches), draws.to(model.device).chunk(batches), strict=True
         ):
             decode = _decoder(model, length)
-            for t in range(1, length):
+            # What is prompt in every row is read in pieces, but for its last token.
+            known = int((batch >= 0).all(0).sum()) - 1
+            piece = max(_PROMPT_TOKENS_AT_ONCE // len(batch), 1)
+            for start in range(0, known, piece):
+                decode(batch[:, start : min(start + piece, known)], start)
+            progress(known * len(batch))
+            for t in range(known + 1, length):
                 logits = decode(batch[:, t - 1 : t], t - 1)
                 cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
                 sampled = torch.searchsorted(cumulative, draw[:, t, None] * cumulative[:, -1:])[:, 0]
@@ -143,4 +173,5 @@ def sample_text(
                 progress(len(batch))
             progress(len(batch))
             done.append(batch.cpu())
+            del decode  # its cache, before the next one is made
     return torch.cat(done)

@@ -13,8 +13,9 @@ from ..model import HybridGDNConfig
 from ..model.attention import Heads
 from ..model.blocks import MixerCall
 from ..model.configuration_hybrid_gdn import SLIDING
+from ..model.memory_only import text_weights
 from ..model.modeling_hybrid_gdn import scale_logits
-from .wrapping import assemble, convertible_layers, hybrid_config, placed, text_weights
+from .wrapping import assemble, convertible_layers, hybrid_config, placed
 
 _POSITIONS = ("position_embeddings", "position_ids")
 
@@ -125,6 +126,7 @@ class Teacher:
         self.weights = text_weights(model)
         self.config = hybrid_config(self.source_config)
         self.model = assemble(self.config, self.weights, {})
+        self.model.generation_config = model.generation_config
         self.convertible = convertible_layers(self.config)
 
         fast_in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)

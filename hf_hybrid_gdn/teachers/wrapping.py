@@ -10,40 +10,48 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
-from ..model.configuration_hybrid_gdn import FULL, LINEAR, SLIDING, attention_types
-from ..model.mixer import Decay
+from ..model.configuration_hybrid_gdn import FULL, HYBRID, LINEAR, SLIDING, attention_types
+from ..model.mixer import FullPrecision
 from ..model.version_1 import FAMILIES
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def convertible_layers(config: HybridGDNConfig) -> list[int]:
-    """The teacher's layers that a conversion chooses among. One that slides has a bounded cache already, and stays."""
+def full_attention_layers(config: HybridGDNConfig) -> list[int]:
+    """The teacher's layers whose cache grows with the text. One that slides has a bounded cache already."""
     kinds = attention_types(config.teacher_config)
     # Phi-3.5 and its like state a window that no text can fill.
     slides_in_name_only = FULL not in kinds and (config.sliding_window or 0) >= config.max_position_embeddings
+    return [index for index, kind in enumerate(kinds) if kind != SLIDING or slides_in_name_only]
+
+
+def convertible_layers(config: HybridGDNConfig) -> list[int]:
+    """The teacher's layers that `keep` chooses among."""
     # The first release converted the sliding layers of its families too, and programs rely on that.
-    if slides_in_name_only or config.teacher_model_type in FAMILIES:
-        return list(range(len(kinds)))
-    return [index for index, kind in enumerate(kinds) if kind != SLIDING]
+    if config.teacher_model_type in FAMILIES:
+        return list(range(config.num_hidden_layers))
+    return full_attention_layers(config)
 
 
-def hybrid_config(teacher: PreTrainedConfig, converted: Collection[int] = (), **options: Any) -> HybridGDNConfig:
-    """The configuration of a student whose layers `converted` are GDN. With none, it is the teacher in our wrapper."""
+def hybrid_config(
+    teacher: PreTrainedConfig,
+    converted: Collection[int] = (),
+    kept_heads: list[list[int]] | None = None,
+    **options: Any,
+) -> HybridGDNConfig:
+    """The configuration of a student whose layers `converted` have GDN. With none, it is the teacher in our wrapper."""
     text_config = teacher.get_text_config()
+    layer_types = attention_types(text_config)
+    for index in converted:
+        layer_types[index] = HYBRID if any(layer == index for layer, _ in kept_heads or []) else LINEAR
     name = teacher.name_or_path
     return HybridGDNConfig(
         teacher_config=text_config,
-        layer_types=[LINEAR if i in converted else kind for i, kind in enumerate(attention_types(text_config))],
+        layer_types=layer_types,
+        kept_heads=kept_heads,
         teacher_name_or_path=os.path.abspath(name) if os.path.exists(name) else name or None,
         **options,
     )
-
-
-def text_weights(teacher: PreTrainedModel) -> dict[str, Tensor]:
-    """The tensors of a teacher's text model, under the names that they have in a student."""
-    weights = teacher.get_decoder().state_dict(prefix="model.")
-    return weights | teacher.get_output_embeddings().state_dict(prefix="lm_head.")
 
 
 def _start_what_is_missing(model: PreTrainedModel, given: Collection[str]) -> None:
@@ -84,7 +92,9 @@ def assemble(
 
 def always_fp32(module: nn.Module) -> set[nn.Parameter]:
     """The parameters that keep their precision whatever the model's."""
-    return {parameter for part in module.modules() if isinstance(part, Decay) for parameter in part.parameters()}
+    return {
+        parameter for part in module.modules() if isinstance(part, FullPrecision) for parameter in part.parameters()
+    }
 
 
 def placed(
@@ -94,7 +104,7 @@ def placed(
     copy_tensors: bool = False,
     replacing: Mapping[int, Any] | None = None,
 ) -> Module:
-    """A frozen copy of `module` on `device`. Buffers and the decay's parameters keep their precision.
+    """A frozen copy of `module` on `device`. Buffers, and parameters that are always fp32, keep their precision.
 
     Args:
         copy_tensors: Share no memory with `module`, even where it is on that device and in that precision already.

@@ -12,6 +12,8 @@ from ..model.mixer import RecurrentMixer, Role
 _REFERENCE_WIDTH = 576
 # The share of the gate rate for parameters that have one number to a head or a channel.
 _SMALL_PARAMETERS = 0.5
+# The same for a slope in the log of the length, whose errors grow beyond the lengths that were trained on.
+_GROWTH = 0.15
 
 
 def rms(x: Tensor) -> Tensor:
@@ -57,6 +59,8 @@ def relative_rates(
                 return gate_rate * unit
             case Role.GATE_BIAS | Role.CONVOLUTION:
                 return small
+            case Role.GROWTH:
+                return _GROWTH * gate_rate
             case Role.GAIN:
                 return 0.5 * small * float(rms(weight))
             case Role.HEAD_MAP:

@@ -84,11 +84,46 @@ def warm_up_then_decay(steps: int) -> Tensor:
     return torch.minimum((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
 
 
-class Stepper:
-    """AdamW on `loss(rows)`, with gradients clipped to norm 1.
+class Steps:
+    """Repeats `_step`, which must not wait for the device unless `record` is false.
 
     On CUDA a step is far too small to keep the GPU busy. It is therefore recorded once as a graph and replayed
-    on a stream of its own, so that several steppers overlap. `loss` must not wait for the device.
+    on a stream of its own, so that several of these overlap.
+    """
+
+    def __init__(self, device: torch.device, record: bool) -> None:
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and record else None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.taken = 0
+
+    def _step(self) -> None:
+        raise NotImplementedError
+
+    def step(self) -> None:
+        self.taken += 1
+        if self.stream is None:
+            return self._step()
+        self.stream.wait_stream(torch.cuda.current_stream())
+        if self.taken == _EAGER_STEPS + 1:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self._step()
+        with torch.cuda.stream(self.stream):
+            return self._step() if self.graph is None else self.graph.replay()
+
+    def wait(self) -> None:
+        """Call before reading or changing what a step uses."""
+        if self.stream is not None:
+            self.stream.synchronize()
+
+    def close(self) -> None:
+        """Release the graph's memory."""
+        self.wait()
+        self.graph = None
+
+
+class Stepper(Steps):
+    """AdamW on `loss(rows)`, with gradients clipped to norm 1.
 
     Args:
         rates: The parameters to train, each with its peak learning rate.
@@ -109,6 +144,7 @@ class Stepper:
     ) -> None:
         self.loss, self.parameters = loss, [parameter.requires_grad_() for parameter in rates]
         device = self.parameters[0].device
+        super().__init__(device, record)
         distinct = sorted(set(rates.values()))
         self.order, self.schedule = order.to(device), (schedule[:, None] * torch.tensor(distinct)).to(device)
         self.position, self.rates = self.order.new_zeros(1), self.schedule[0].clone()
@@ -119,9 +155,6 @@ class Stepper:
         self.optimizer = torch.optim.AdamW(
             groups, betas=betas, weight_decay=weight_decay, fused=True, capturable=device.type == "cuda"
         )
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" and record else None
-        self.graph: torch.cuda.CUDAGraph | None = None
-        self.taken = 0
 
     @torch.enable_grad()
     def _step(self) -> None:
@@ -132,27 +165,10 @@ class Stepper:
         self.optimizer.step()
         self.position += 1
 
-    def step(self) -> None:
-        self.taken += 1
-        if self.stream is None:
-            return self._step()
-        self.stream.wait_stream(torch.cuda.current_stream())
-        if self.taken == _EAGER_STEPS + 1:
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=self.stream):
-                self._step()
-        with torch.cuda.stream(self.stream):
-            return self._step() if self.graph is None else self.graph.replay()
-
-    def wait(self) -> None:
-        """Call before reading or changing the parameters."""
-        if self.stream is not None:
-            self.stream.synchronize()
-
     def close(self) -> None:
         """Freeze the parameters and release the graph's memory."""
         self.wait()
         self.optimizer.zero_grad()
         for parameter in self.parameters:
             parameter.requires_grad_(False)
-        self.graph = None
+        super().close()

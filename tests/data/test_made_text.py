@@ -76,3 +76,12 @@ def test_fingerprints_find_shared_passages_wherever_they_are_cut():
     other[1, 100:356] = used[0, 77:333]
     assert overlaps(other, fingerprint(used.view(8, 256))).tolist() == [False, True]
     assert not overlaps(other, "").any()
+
+
+def test_a_prompt_read_in_pieces_is_continued_as_one_read_token_by_token(monkeypatch):
+    monkeypatch.setattr(sampling, "_PROMPT_TOKENS_AT_ONCE", 6)
+    prompts = [tiny.tokens(1, 12)[0].tolist(), tiny.tokens(1, 9, seed=1)[0].tolist()]
+    in_pieces = sampling.continue_text(tiny.teacher(), prompts, 20, seeded(), int)
+    # Beside a prompt of one token, every token is a step.
+    stepwise = sampling.continue_text(tiny.teacher(), [*prompts, [5]], 20, seeded(), int)
+    assert in_pieces.equal(stepwise[:2]) and in_pieces[0, :12].tolist() == prompts[0]

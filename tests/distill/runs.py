@@ -10,7 +10,8 @@ SGD = {"optim": "sgd", "learning_rate": 0.5, "warmup_steps": 0, "max_grad_norm":
 
 
 def student(window=None, teacher=None, **options):
-    options = {"init": "copy", "keep": [1], "calibration": tiny.tokens(8, 32), "progress": False} | options
+    choice = {"selection": "uniform"} if "keep_heads" in options else {"keep": [1]}
+    options = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False} | choice | options
     return HybridGDNForCausalLM.from_teacher(teacher or tiny.teacher(), window=window, distributed=False, **options)
 
 

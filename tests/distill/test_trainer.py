@@ -20,9 +20,9 @@ def descended(model, loss):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_kl_step_is_the_dense_one(tmp_path, window, tied):
+def test_a_kl_step_is_the_dense_one(tmp_path, kind, tied):
     teacher = tiny.teacher(tie_word_embeddings=tied)
-    model, oracle = runs.student(window, teacher), runs.student(window, teacher)
+    model, oracle = runs.student(teacher=teacher, **kind), runs.student(teacher=teacher, **kind)
     loss = runs.kl_per_token(oracle, teacher, reverse=True, temperature=2.0, weight=0.25)
     options = {"kl_direction": "reverse", "temperature": 2.0, "cross_entropy_weight": 0.25}
     result = runs.trainer(model, tmp_path, teacher=teacher, **SGD | options).train()
@@ -58,8 +58,8 @@ def test_an_align_step_fits_each_mixer_on_the_teachers_input(tmp_path, window):
     ],
     ids=["accumulated", "checkpointed", "reentrant", "packed", "packed by lengths"],
 )
-def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, window, stage, variant):
-    start, plain, other = runs.student(window), runs.student(window), runs.student(window)
+def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, kind, stage, variant):
+    start, plain, other = runs.student(**kind), runs.student(**kind), runs.student(**kind)
     runs.trainer(plain, tmp_path, stage=stage, **SGD).train()
     runs.trainer(other, tmp_path, stage=stage, **SGD | variant).train()
     assert any(not tensor.allclose(start.state_dict()[n], atol=1e-3) for n, tensor in plain.state_dict().items())
@@ -67,8 +67,8 @@ def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, window, stag
 
 
 @stages
-def test_the_defaults_close_the_gap_and_leave_an_ordinary_student(tmp_path, window, stage):
-    model, teacher, held_out = runs.student(window), tiny.teacher().train(), tiny.tokens(8, 32, seed=5)
+def test_the_defaults_close_the_gap_and_leave_an_ordinary_student(tmp_path, kind, stage):
+    model, teacher, held_out = runs.student(**kind), tiny.teacher().train(), tiny.tokens(8, 32, seed=5)
     trainer = runs.trainer(model, tmp_path, tiny.tokens(160, 32), teacher=teacher, stage=stage, tokens="5K")
     figure = "eval_kl" if stage == "kl" else "eval_mse"
     before = trainer.evaluate(held_out)[figure]
@@ -116,6 +116,14 @@ def test_frozen_weights_are_held_once_and_never_corrupt_the_teacher(tmp_path):
     assert not model.lm_head.weight.equal(teacher.lm_head.weight)
     first.train()
     tiny.close(first.teacher.state_dict(), tiny.teacher().state_dict(), 0)
+
+
+@stages
+def test_the_memory_can_be_trained_alone(tmp_path, stage):
+    model, start = (runs.student(window=5, keep_heads=0.4) for _ in range(2))
+    runs.trainer(model, tmp_path, stage=stage, mixers_only=True, max_steps=2, warmup_steps=0).train()
+    for name, tensor in model.state_dict().items():
+        assert tensor.equal(start.state_dict()[name]) == ("linear_attn" not in name), name
 
 
 def rates(trainer):

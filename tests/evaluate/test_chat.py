@@ -97,7 +97,8 @@ def test_the_built_in_set_has_every_kind_and_long_passages():
         ("a.jsonl", '{"prompt": "One"}\n{"prompt": "Two"}\n'),
         (
             "a.jsonl",
-            '{"text": "One"}\n{"messages": [{"role": "user", "content": "Two"}, {"role": "assistant", "content": "2"}]}',
+            '{"text": "One"}\n{"messages": [{"role": "user", "content": "Two"}, '
+            '{"role": "assistant", "content": "2"}]}',
         ),
     ],
 )

@@ -45,8 +45,8 @@ def test_a_row_of_pads_has_finite_gradients(model):
 @pytest.mark.parametrize("backend", ["chunked", "reference"])
 @pytest.mark.parametrize("use_cache", [False, True])
 @torch.no_grad()
-def test_packed_documents_do_not_leak(layers, marker, backend, use_cache, window):
-    model = tiny.hybrid(layers, window=window, recurrence_backend=backend)
+def test_packed_documents_do_not_leak(layers, marker, backend, use_cache, kind):
+    model = tiny.hybrid(layers, **kind, recurrence_backend=backend)
     ids = tiny.tokens(1, sum(LENGTHS))
     positions = torch.cat([torch.arange(n) for n in LENGTHS])[None]
     options = {

@@ -16,15 +16,15 @@ def generate(model, ids, **options):
 
 
 @pytest.mark.parametrize("layers", LAYOUTS)
-@pytest.mark.parametrize("kind", ["dynamic", "static", "bare"])
+@pytest.mark.parametrize("cache_type", ["dynamic", "static", "bare"])
 @torch.no_grad()
-def test_pieces_equal_one_pass(layers, kind, window):
-    model, ids = tiny.hybrid(layers, window=window), tiny.tokens(2, 130)
+def test_pieces_equal_one_pass(layers, cache_type, kind):
+    model, ids = tiny.hybrid(layers, **kind), tiny.tokens(2, 130)
     cache = {
         "dynamic": DynamicCache(config=model.config),
         "static": StaticCache(model.config, 140),
         "bare": DynamicCache(),
-    }[kind]
+    }[cache_type]
     tiny.close(in_pieces(model, ids, [1, 2, 61, 1, 65], cache), model(ids, use_cache=False).logits)
     assert cache.get_seq_length() == 130
 
@@ -38,8 +38,8 @@ def test_every_length_is_a_prefix_of_a_longer_pass(model, length, use_cache):
 
 @pytest.mark.parametrize("layers", LAYOUTS)
 @pytest.mark.parametrize("beams", [1, 3])
-def test_generation_is_the_same_with_every_cache(layers, beams, window):
-    model, ids = tiny.hybrid(layers, window=window), tiny.tokens(2, 9)
+def test_generation_is_the_same_with_every_cache(layers, beams, kind):
+    model, ids = tiny.hybrid(layers, **kind), tiny.tokens(2, 9)
     mask = torch.ones_like(ids)
     mask[0, :4] = 0
     options = {"num_beams": beams, "attention_mask": mask}
@@ -79,8 +79,8 @@ def test_generation_continues_a_returned_cache(model):
 
 @pytest.mark.parametrize("roles", [("GAG", "AA"), ("AA", "GAG"), ("GAG", "GAG"), ("GG", "AG")])
 @pytest.mark.parametrize("prompt", [1, 11])
-def test_assisted_decoding_equals_greedy(roles, prompt, window):
-    target, draft = (tiny.hybrid(layers, window=window) for layers in roles)
+def test_assisted_decoding_equals_greedy(roles, prompt, kind):
+    target, draft = (tiny.hybrid(layers, **kind) for layers in roles)
     # A draft that is nearly the target has some of its tokens accepted and some rejected.
     draft.lm_head.weight.data += 0.05 * torch.randn(260, 32, generator=torch.Generator().manual_seed(1))
     draft.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0.0)
@@ -138,8 +138,8 @@ def test_gradients_do_not_depend_on_the_cache_or_checkpointing(model, mode):
 
 
 @torch.no_grad()
-def test_a_thousand_bf16_steps_stay_near_one_prefill(window):
-    model, ids = tiny.hybrid("G", window=window).bfloat16(), tiny.tokens(1, 1000)
+def test_a_thousand_bf16_steps_stay_near_one_prefill(kind):
+    model, ids = tiny.hybrid("G", **kind).bfloat16(), tiny.tokens(1, 1000)
     model.model.layers[0].linear_attn.decay_bias.dt_bias.fill_(-7)
     cache = DynamicCache(config=model.config)
     stepped, prefill = in_pieces(model, ids, 1, cache).float(), model(ids)

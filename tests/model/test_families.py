@@ -16,13 +16,13 @@ every_family = pytest.mark.parametrize("family", families.FAMILIES)
 
 
 @functools.cache
-def made_once(family, window):
-    return families.student(families.teacher(family), window=window)
+def made_once(family, **kind):
+    return families.student(families.teacher(family), **kind)
 
 
 @pytest.fixture
-def student(family, window):
-    return copy.deepcopy(made_once(family, window))
+def student(family, kind):
+    return copy.deepcopy(made_once(family, **kind))
 
 
 @every_family
@@ -77,7 +77,7 @@ def test_lora_reaches_every_layer_and_the_merge_survives_saving(student, tmp_pat
     ids, plain = tiny.tokens(1, 20), student(tiny.tokens(1, 20)).logits
     adapted = get_peft_model(student, lora_config(r=2, mlp=True)).eval()
     for block in student.model.layers:
-        assert any("lora_B" in name for name, _ in getattr(block, "linear_attn", block.self_attn).named_parameters())
+        assert any("lora_B" in name for name, _ in block.named_parameters() if "_attn." in name)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.1, generator=torch.Generator().manual_seed(0))

@@ -44,8 +44,8 @@ def decay_parameters(model):
 
 @pytest.mark.parametrize("loader", [HybridGDNForCausalLM, AutoModelForCausalLM])
 @pytest.mark.parametrize("tied", [False, True])
-def test_reload_is_bit_equal(tmp_path, window, loader, tied):
-    model = tiny.hybrid(window=window, tie_word_embeddings=tied)
+def test_reload_is_bit_equal(tmp_path, kind, loader, tied):
+    model = tiny.hybrid(**kind, tie_word_embeddings=tied)
     model.save_pretrained(tmp_path)
     loaded = loader.from_pretrained(tmp_path)
     assert type(loaded) is HybridGDNForCausalLM and loaded.conversion_report is None
@@ -67,10 +67,15 @@ def test_remote_code_survives_two_saves_without_the_package(tmp_path):
     models = {tmp_path / "pure": tiny.hybrid(), tmp_path / "window": tiny.hybrid(window=5)}
     models[tmp_path / "orthogonal"] = tiny.hybrid(readout="orthogonal")
     for family in families.FAMILIES:
-        models[tmp_path / family] = families.student(families.teacher(family), window=5 if len(models) % 2 else None)
+        kind = [{}, {"window": 5}, {"window": 5, "keep_heads": 0.4}][len(models) % 3]
+        models[tmp_path / family] = families.student(families.teacher(family), **kind)
     for folder, model in models.items():
         model.conversion_report = {"seed": 3}
         model.save_pretrained(folder)
+    tiny.teacher().save_pretrained(tmp_path / "teacher")
+    models[tmp_path / "memory"] = small = families.student(tmp_path / "teacher", window=5, keep_heads=0.4)
+    small.conversion_report = {"seed": 3}
+    small.save_pretrained(tmp_path / "memory", memory_only=True)
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE, *models], check=True, env=environment)
     for folder, model in models.items():
@@ -148,8 +153,8 @@ def test_pipeline_generates_what_the_model_does(tmp_path, model):
     assert result[0]["generated_token_ids"] == expected[0].tolist()
 
 
-def test_hidden_states_and_attentions_are_reported(window):
-    model = tiny.hybrid(window=window, attn_implementation="eager")
+def test_hidden_states_and_attentions_are_reported(kind):
+    model = tiny.hybrid(**kind, attn_implementation="eager")
     output = model(tiny.tokens(1, 6), output_hidden_states=True, output_attentions=True)
     assert len(output.hidden_states) == 4
     assert [weights.shape for weights in output.attentions] == [(1, 4, 6, 6)]

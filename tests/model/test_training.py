@@ -42,8 +42,8 @@ def test_the_decay_parameters_get_no_weight_decay(tmp_path, model, wrap):
     assert found == [0.0] * 4 and 0.1 in decay.values()
 
 
-def test_every_lora_target_counts_and_survives_reload_and_merge(tmp_path, window):
-    model, ids = lora(tiny.hybrid("GA", window=window)).eval(), tiny.tokens(2, 30)
+def test_every_lora_target_counts_and_survives_reload_and_merge(tmp_path, kind):
+    model, ids = lora(tiny.hybrid("GA", **kind)).eval(), tiny.tokens(2, 30)
     logits, generator = model(ids).logits, torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and "lora_A" not in name:
@@ -51,7 +51,7 @@ def test_every_lora_target_counts_and_survives_reload_and_merge(tmp_path, window
             before, logits = logits, model(ids).logits
             assert (logits - before).abs().max() > 1e-3, name
     model.save_pretrained(tmp_path)
-    tiny.close(PeftModel.from_pretrained(tiny.hybrid("GA", window=window), tmp_path)(ids).logits, logits)
+    tiny.close(PeftModel.from_pretrained(tiny.hybrid("GA", **kind), tmp_path)(ids).logits, logits)
     tiny.close(model.merge_and_unload()(ids).logits, logits)
 
 

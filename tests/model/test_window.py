@@ -31,8 +31,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_work_is_linear_and_the_cache_constant(window):
-    model, largest, cached = tiny.hybrid("GG", window=window).model, [], []
+def test_work_is_linear_and_the_cache_constant(kind):
+    model, largest, cached = tiny.hybrid("GG", **kind).model, [], []
     for length in (1024, 4096):
         with LargestTensor() as mode:
             layer = model(tiny.tokens(1, length)).cache.layers[0]

@@ -30,9 +30,9 @@ def test_with_nothing_converted_a_saved_student_is_its_teacher(family, tmp_path)
 
 
 @every_family
-def test_a_student_converts_on_its_own_text_and_distils(family, window, tmp_path):
+def test_a_student_converts_on_its_own_text_and_distils(family, kind, tmp_path):
     teacher = families.teacher(family)
-    student = convert(teacher, window=window)
+    student = convert(teacher, **kind)
     layers = student.conversion_report["layers"]
     assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)
     assert student.conversion_report["polish"]["kl_before"] > 0

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...teachers.capture import Capture, rows_per_pass
 from ...training.rates import by_parameter, paper_rates, relative_rates, rms
-from ...training.stepping import Stepper, autocast, batch_order, check_steps, sharing_cores, warm_up_then_decay
+from ...training.stepping import Stepper, batch_order, check_steps, sharing_cores, warm_up_then_decay
+from ..end_to_end import stand_in
 from ..recipe import Recipe
 from ..start.layer import STATISTICS_TOKENS, Mixer
 from .condition import condition
@@ -22,8 +23,8 @@ def held_out_error(mixer: Mixer, layer: Capture) -> float:
     """The squared error on the held-out rows, as a share of the teacher's squared output. Infinite if not finite."""
     x, y = (rows[: layer.held_out].to(layer.device) for rows in (layer.inputs, layer.outputs))
     y = y.float()
-    with autocast(x):
-        parts = [mixer(rows, **layer.positions) for rows in x.split(rows_per_pass(x.device, x.shape[1]))]
+    attention = stand_in(layer.block, mixer)
+    parts = [attention(rows, **layer.positions) for rows in x.split(rows_per_pass(x.device, x.shape[1]))]
     error = float(F.mse_loss(torch.cat(parts).float(), y) / y.square().mean().clamp_min(1e-30))
     return error if math.isfinite(error) else math.inf
 
@@ -63,8 +64,7 @@ class Alignment:
 
     def _loss(self, rows: Tensor) -> Tensor:
         x, y = (each.index_select(0, rows) for each in self.pairs)
-        with autocast(x):
-            output = self.mixer(x, **self.layer.positions)
+        output = stand_in(self.layer.block, self.mixer)(x, **self.layer.positions)
         loss = F.mse_loss(output.float(), y.float()) / self.unit
         if self.paper:  # the paper keeps the step with the lowest training loss
             better = loss.detach() < self.lowest_loss

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...model.gated_delta_net import GatedDeltaNet
+from ...model.headwise import HeadwiseMemory
 from ...teachers.capture import Capture
 from ...training.rates import rms
 from ..start.layer import Mixer
@@ -18,6 +19,8 @@ def condition(mixer: Mixer, layer: Capture, x: Tensor) -> None:
 
     The decay and the write gate stay as `init` set them.
     """
+    if isinstance(mixer, HeadwiseMemory):  # its gate starts open, and its read has been sized
+        return
     mixer.g_proj.weight.add_(_OPEN_GATE * constant_direction(x))
     if isinstance(mixer, GatedDeltaNet):
         # Each of the three is normalised further on, so its size only decides how much SiLU bends it.

@@ -6,18 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
 from ...capacity import device_memory
-from ...model.replay import has_experts
+from ...model.headwise import HeadwiseMemory
 from ...teachers.teacher import Teacher
 from ...teachers.wrapping import placed
-from ...training.divergence import mean_kl
 from ...training.rates import by_parameter
-from ...training.stepping import Stepper, autocast, warm_up_then_decay
+from ...training.stepping import Stepper, warm_up_then_decay
 from ..budget import USABLE_MEMORY, fitting_plan, polish_bytes
 from ..calibration import Calibration
+from ..end_to_end import EndToEnd, stand_in
 from ..recipe import Recipe
 from ..start.layer import Mixer
 
@@ -39,12 +38,10 @@ def _parts(teacher: Teacher, text: Calibration, recipe: Recipe) -> int:
 def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration, recipe: Recipe) -> str:
     """The `memory_plan` on the teacher's device. Only the shapes of `mixers` matter."""
     tokens = recipe.polish_batch_size * _parts(teacher, text, recipe) * text.plain.shape[1]
-    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
-
-
-def _under_autocast(mixer: Mixer, x: Tensor, **kwargs: Any) -> Tensor:
-    with autocast(x):
-        return mixer(x, **kwargs)
+    plan = memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
+    # Heads cannot be chosen without such passes, so a memory is always tried.
+    headwise = any(isinstance(mixer, HeadwiseMemory) for mixer in mixers.values())
+    return "recompute" if headwise and plan == "skip" else plan
 
 
 def polish(
@@ -62,32 +59,21 @@ def polish(
         warnings.warn("The polish is skipped: it needs the whole teacher and more on this device.", stacklevel=6)
         return dict(mixers), {"steps": 0, "memory_plan": plan}
 
-    teacher = teacher.on_device()
-    blocks, head = teacher.blocks(), teacher.head()
+    model = EndToEnd(teacher, recompute=plan == "recompute")
     copies = {index: placed(mixer, teacher.device, torch.float32, copy_tensors=True) for index, mixer in mixers.items()}
     trained: dict[nn.Parameter, float] = {}
     for index, mixer in copies.items():
         trained |= by_parameter(mixer, rates[index], recipe.polish_rate)
 
-    def loss(ids: Tensor) -> Tensor:
-        hidden_states = target = teacher.embed(ids)
-        for block in blocks:
-            target = block(target)
-            mixer = functools.partial(_under_autocast, copies[block.index]) if block.index in copies else None
-            if block.index < min(copies):
-                hidden_states = target
-            elif plan == "recompute":
-                hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, preserve_rng_state=False)
-            else:
-                hidden_states = block(hidden_states, mixer)
-        return mean_kl(head, hidden_states, target)
+    stand_ins = {index: stand_in(model.blocks[index], mixer) for index, mixer in copies.items()}
+    loss = functools.partial(model.kl, stand_ins=stand_ins)
 
     held_out = text.planted(text.plain[: text.held_out], generator).to(teacher.device)
     kl_before = float(loss(held_out))
     steps = recipe.polish_steps
     rows = text.long_rows(steps * recipe.polish_batch_size, _parts(teacher, text, recipe), generator)
     batches = rows.unflatten(0, (steps, -1))
-    stepper = Stepper(loss, trained, batches, warm_up_then_decay(steps), _BETAS, record=not has_experts(teacher.model))
+    stepper = Stepper(loss, trained, batches, warm_up_then_decay(steps), _BETAS, record=model.recordable)
     for step in range(steps):
         stepper.step()
         if step % _WAIT_EVERY == 0:  # so that the progress shown is real

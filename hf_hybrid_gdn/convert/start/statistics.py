@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...model.attention import Heads
-from ...model.window_attention import attention_weights
+from ...model.window_attention import attention_scores
 
 _QUERIES_AT_ONCE = 256
 
@@ -30,7 +30,7 @@ def head_statistics(heads: Heads, span: int | None) -> HeadStatistics:
     contexts = []
     for start in range(0, length, _QUERIES_AT_ONCE):
         queries = slice(start, start + _QUERIES_AT_ONCE)
-        weights = attention_weights(heads, queries, span)
+        weights = attention_scores(heads, queries, span).softmax(-1)
         lag = positions[queries, None] - positions[: queries.stop]
         distance += (weights * lag).sum((0, 2, 3))
         entropy -= (weights * weights.clamp_min(1e-30).log()).sum((0, 2, 3))

@@ -9,6 +9,10 @@ from torch import Tensor
 from ...model.mixer import inverse_softplus
 from ...training.rates import rms
 
+# The values of `init` that apply these rules, and those that scale the output gate instead.
+INITS = ("taylor", "taylor_only")
+GATE_FACTOR = {"zero_gate": 0.0, "small_gate": 0.02}
+
 
 def half_life_to_dt_bias(half_life: Tensor) -> Tensor:
     """The bias at which, with A_log = 0 and no input, the state halves in `half_life` tokens."""

@@ -1,0 +1,72 @@
+"""The KL from the teacher to a student that is still in parts. Selection and the polish take gradients of it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ..model.attention import Heads
+from ..model.headwise import HeadwiseMemory
+from ..model.replay import has_experts
+from ..teachers.teacher import Block, Teacher
+from ..training.divergence import mean_kl
+from ..training.stepping import autocast
+
+StandIn: TypeAlias = Callable[..., Tensor]
+
+
+def behind_attention(block: Block, memory: Callable[..., Tensor]) -> StandIn:
+    """The block's own attention module, with something like a `HeadwiseMemory` in place of its softmax."""
+
+    def attention(x: Tensor, position_embeddings: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+        def attend(heads: Heads) -> Tensor:
+            with autocast(x):
+                return memory(heads, x, position_embeddings)
+
+        kwargs |= {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "attend": attend}
+        return block.module.self_attn(x, **kwargs)[0]
+
+    return attention
+
+
+def _under_autocast(mixer: StandIn, x: Tensor, **kwargs: Any) -> Tensor:
+    with autocast(x):
+        return mixer(x, **kwargs)
+
+
+def stand_in(block: Block, mixer: StandIn) -> StandIn:
+    """What replaces the block's attention, given a GDN layer of any kind with fp32 weights."""
+    if isinstance(mixer, HeadwiseMemory):
+        return behind_attention(block, mixer)
+    return functools.partial(_under_autocast, mixer)
+
+
+class EndToEnd:
+    """The whole teacher on the device. With `recompute`, only each block's input is kept for the backward pass.
+
+    Attributes:
+        recordable: Whether a pass can be recorded as a CUDA graph.
+    """
+
+    def __init__(self, teacher: Teacher, recompute: bool) -> None:
+        self.teacher = teacher.on_device()
+        self.blocks = self.teacher.blocks()
+        self.head = self.teacher.head()
+        self.recompute = recompute
+        self.recordable = not has_experts(teacher.model)
+
+    def kl(self, ids: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
+        """Per token of `ids` [B, T], with the attention of some blocks replaced."""
+        hidden_states = target = self.teacher.embed(ids)
+        for block in self.blocks:
+            target = block(target)
+            mixer = stand_ins.get(block.index)
+            if block.index < min(stand_ins):
+                hidden_states = target
+            elif self.recompute:
+                hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, preserve_rng_state=False)
+            else:
+                hidden_states = block(hidden_states, mixer)
+        return mean_kl(self.head, hidden_states, target)

@@ -1,0 +1,78 @@
+"""The calibration text of a head-wise student: long rows of chats, passages and look-ups."""
+
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..data.lookups import Records, fragments, mixed_pieces, with_lookups
+from ..data.repeats import span_alphabets
+from ..teachers.chats import can_chat, sample_chats
+from ..teachers.sampling import sample_text
+from ..teachers.teacher import Teacher
+from .calibration import Calibration, row_counts
+from .recipe import Recipe
+
+_SHORTEST_SAMPLE, _LONGEST_SAMPLE = 256, 1024
+_TOKENS_PER_SET = 1024
+
+
+def _rng(generator: torch.Generator) -> random.Random:
+    return random.Random(int(torch.randint(2**62, (), generator=generator)))
+
+
+def _sets(recipe: Recipe, length: int) -> int:
+    return max(round(recipe.lookups * length / _TOKENS_PER_SET), 1) if recipe.lookups else 0
+
+
+def _records(tokenizer: Any, text: Tensor, rng: random.Random) -> Records | None:
+    return None if tokenizer is None else Records(tokenizer, text, rng)
+
+
+def add_lookups(text: Calibration, tokenizer: Any, recipe: Recipe, generator: torch.Generator) -> Calibration:
+    """The user's text with look-ups between its lines, since selection must see which heads recall."""
+    length = text.plain.shape[1]
+    records = _records(tokenizer, text.plain, _rng(generator))
+    rows = [with_lookups(fragments(row), length, _sets(recipe, length), records) for row in text.plain.tolist()]
+    return Calibration(torch.tensor(rows), text.held_out, text.repeats, text.alphabets)
+
+
+def write_head_text(
+    teacher: Teacher, tokenizer: Any, recipe: Recipe, generator: torch.Generator, progress: bool
+) -> Calibration:
+    """Rows put together from the teacher's samples and chats. No sample is in both a held-out and a training row."""
+    length = min(recipe.sequence_length, teacher.config.max_position_embeddings)
+    # Many short samples are far cheaper to draw than a few long ones.
+    sample_length = min(max(length // 4, _SHORTEST_SAMPLE), _LONGEST_SAMPLE, length)
+    chat_length = min(2 * sample_length, _LONGEST_SAMPLE, length // 2)
+    train, held_out = row_counts(recipe, length)
+    chatting = recipe.chat_share > 0 and can_chat(tokenizer)
+    passes = 2 if chatting else 1
+    # Each chat is about the samples in one stride.
+    stride = -(-chat_length // sample_length)
+    strides = [-(-rows * length // (passes * stride * sample_length)) for rows in (held_out, train)]
+    count = stride * sum(strides)
+
+    model = teacher.place(teacher.model)
+    total = count * sample_length + chatting * sum(strides) * chat_length
+    with tqdm(desc="Sampling the teacher", total=total, unit="tok", disable=not progress) as bar:
+        samples = sample_text(model, tokenizer, count, sample_length, generator, bar.update)
+        samples = samples[torch.randperm(count, generator=generator)]
+        chats = []
+        if chatting:
+            chats = sample_chats(model, tokenizer, samples, range(0, count, stride), chat_length, generator, bar.update)
+
+    rng = _rng(generator)
+    records = _records(tokenizer, samples, rng)
+    # Samples are used again in new company, so that no step sees a row twice.
+    train = max(train, recipe.polish_steps * recipe.polish_batch_size * recipe.polish_length // length)
+    rows = []
+    for row_count, part in ((held_out, slice(strides[0])), (train, slice(strides[0], None))):
+        own = samples.unflatten(0, (-1, stride))[part].flatten(0, 1).tolist()
+        for _ in range(row_count):
+            pieces = mixed_pieces(own, chats[part], length, recipe.chat_share, rng)
+            rows.append(with_lookups(pieces, length, _sets(recipe, length), records))
+    ids = torch.tensor(rows)
+    return Calibration(ids, held_out, recipe.repeats, span_alphabets(ids, teacher.config.vocab_size, tokenizer))
