@@ -123,5 +123,5 @@ class Protocol:
 
     def score(self, model, names=MEASURES):
         # With grouped heads in fp32, SDPA falls back to a kernel that builds the whole attention matrix.
-        with mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", return_value=False):
+        with mock.patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False):
             return {name: self.measure(model, name) for name in names}

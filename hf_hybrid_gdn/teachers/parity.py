@@ -16,8 +16,13 @@ from .teacher import Block, Teacher
 from .wrapping import hybrid_config
 
 _TOKENS = 12
-# The largest difference, as a share of the values' spread. Half precision rounds differently in each kernel.
-_TOLERANCE = {8: 1e-3, 4: 1e-3, 2: 0.1}
+
+
+def _tolerance(like: Tensor) -> float:
+    """The largest difference, as a share of the values' spread. It allows for rounding, which on a GPU is to TF32."""
+    if like.dtype.itemsize == 2:
+        return 0.1
+    return 0.03 if like.is_cuda else 1e-3
 
 
 @contextlib.contextmanager
@@ -84,7 +89,7 @@ def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGD
     if shapes != [(config.num_attention_heads, config.head_dim), key_shape, key_shape]:
         return f"the heads of layer {block.index} do not have the shape that its configuration states"
     found = block.attend_with(x, lambda heads: _softmax(heads, block.span))
-    if not _difference(found, expected) <= _TOLERANCE[x.dtype.itemsize]:
+    if not _difference(found, expected) <= _tolerance(x):
         return f"the attention of layer {block.index} is not a plain causal softmax. It may have sinks or biases"
     return None
 
@@ -130,7 +135,7 @@ def check_parity(model: PreTrainedModel) -> list[int]:
                 faults.append(_attention_fault(block, x, attended, teacher.config))
                 without_rope += [] if _carries_rope(block, x) else [index]
         difference = _difference(teacher.head()(hidden_states), expected)
-    if not difference <= _TOLERANCE[model.dtype.itemsize]:
+    if not difference <= _tolerance(hidden_states):
         raise refusal(
             model_type,
             f"with nothing converted, the student's logits would differ from the teacher's by {difference:.2g} of "
