@@ -70,13 +70,20 @@ def output_projection(attention: nn.Module) -> nn.Linear:
     raise ValueError(f"{type(attention).__name__} has no output projection, such as `o_proj`.")
 
 
-def undo_rope(heads: Heads, rope: Rope) -> Heads:
-    """The heads as they were before RoPE, turned back by the function that their family turned them with."""
+def undo_rope(heads: Heads, rope: Rope, may_stretch: bool = True) -> Heads:
+    """The heads as they were before RoPE, turned back by the function that their family turned them with.
+
+    YaRN and LongRoPE stretch as they turn. For a kind that does not, `may_stretch=False` saves a few kernels.
+    """
     assert rope is not None
     cos, sin = rope
-    # YaRN and LongRoPE stretch as they turn.
-    stretch = cos.square() + sin.square()
-    query, key = heads.family.apply_rotary_pos_emb(heads.query, heads.key, cos / stretch, -sin / stretch)
+    if may_stretch:
+        stretch = cos.square() + sin.square()
+        cos, sin = cos / stretch, sin / stretch
+    # As one tensor, which halves the kernels of a decoding step.
+    both = torch.cat([heads.query, heads.key], 1)
+    both, _ = heads.family.apply_rotary_pos_emb(both, both[:, :0], cos, -sin)
+    query, key = both.split([heads.query.shape[1], heads.key.shape[1]], 1)
     return dataclasses.replace(heads, query=query, key=key)
 
 

@@ -195,6 +195,12 @@ class HybridGDNConfig(PreTrainedConfig):
         return self.teacher_config.model_type
 
     @property
+    def rope_types(self) -> set[str]:
+        """The kinds of RoPE in use. A family may have one for each type of layer."""
+        by_layer_type = [each for each in self.rope_parameters.values() if isinstance(each, dict)]
+        return {each.get("rope_type", "default") for each in by_layer_type or [self.rope_parameters]}
+
+    @property
     def number_of_conv_states(self) -> int:
         """How many rolling histories Transformers' caches hold for each GDN layer."""
         return 1 if self.window is None else 3

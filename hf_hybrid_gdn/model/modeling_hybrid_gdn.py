@@ -368,7 +368,7 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
     ) -> dict[str, Any]:
         # Beyond this length Phi-3's LongRoPE turns by other angles, so its `generate` reads the text again.
         switch = getattr(self.config.teacher_config, "original_max_position_embeddings", None)
-        long_rope = self.config.rope_parameters.get("rope_type") == "longrope"
+        long_rope = "longrope" in self.config.rope_types
         if long_rope and switch and cache is not None and cache.get_seq_length() <= switch < input_ids.shape[1]:
             cache = None
             next_sequence_length = None

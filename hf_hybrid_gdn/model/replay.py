@@ -16,12 +16,6 @@ from .fused import is_watched, may_fuse
 _RECORDING = threading.Lock()
 
 
-def _rope_follows_the_length(rope_parameters: dict[str, Any]) -> bool:
-    by_layer_type = [each for each in rope_parameters.values() if isinstance(each, dict)]
-    kinds = [each.get("rope_type", "default") for each in by_layer_type or [rope_parameters]]
-    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
-
-
 def has_experts(model: nn.Module) -> bool:
     """Whether tokens are routed among experts, which may wait for the device and so cannot be recorded."""
     return any(name.rpartition(".")[2] == "experts" for name, _ in model.named_modules())
@@ -35,7 +29,7 @@ def can_replay(model: PreTrainedModel) -> bool:
         and config._attn_implementation == "sdpa"
         # These two branch on the position, in Python.
         and SLIDING not in config.layer_types
-        and not _rope_follows_the_length(config.rope_parameters)
+        and not any("dynamic" in kind or kind == "longrope" for kind in config.rope_types)
         and not has_experts(model)
         and getattr(model, "hf_quantizer", None) is None
         and not any(module.training or is_watched(module) for module in model.modules())

@@ -66,6 +66,8 @@ class SlidingMixer(RecurrentMixer):
         self.groups = groups
         self.window = config.window
         self.sinks = config.window_sinks
+        self.has_rope = layer_idx not in (config.layers_without_rope or ())
+        self.rope_may_stretch = not config.rope_types <= {"default", "linear", "dynamic", "llama3"}
         self.roles |= dict.fromkeys(("q_map.weight", "k_map.weight", "v_map.weight"), Role.HEAD_MAP)
 
     def _write_gate(self, b: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ class SlidingMixer(RecurrentMixer):
     ) -> Branches:
         """`a` and `b` [B, T, H] set the decay and the write gate. They have their pads first, and `heads` do not."""
         batch, length, _ = a.shape
-        plain = heads if self.layer_idx in (self.config.layers_without_rope or ()) else undo_rope(heads, rope)
+        plain = undo_rope(heads, rope, self.rope_may_stretch) if self.has_rope else heads
         query, key, value, plain_query, plain_key = (
             layout.pads_first(states.transpose(1, 2).flatten(2))
             for states in (heads.query, heads.key, heads.value, plain.query, plain.key)
@@ -128,7 +130,7 @@ class SlidingMixer(RecurrentMixer):
         def leaving(states: Tensor) -> Tensor:
             return states[:, :length, :, None].expand(-1, -1, -1, self.groups, -1).flatten(2, 3)
 
-        departed = (index + 1 - self.window - self.sinks)[..., None]
+        departed = index[..., None] - (self.window + self.sinks - 1)
         far_query = self.q_map(self.split_heads(plain_query))
         far_key = self.k_map(leaving(self.split_heads(old_key)))
         far_value = self.v_map(leaving(recent[:, :, 1]))

@@ -37,21 +37,23 @@ def _in_blocks(q: Tensor, recent: Tensor, index: Tensor, softcap: float | None) 
     size = min(CHUNK, length)
     spare = -length % size
 
+    def padded(x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0, 0, 0, 0, 0, 0, spare)) if spare else x
+
     def blocks(x: Tensor) -> Tensor:
         """[B, T, KV, G, X] -> [B, N, KV, G, size, X]."""
-        return F.pad(x, (0, 0, 0, 0, 0, 0, 0, spare)).unflatten(1, (-1, size)).movedim(2, 4)
+        return padded(x).unflatten(1, (-1, size)).movedim(2, 4)
 
     def tokens(x: Tensor) -> Tensor:
         return x.movedim(4, 2).flatten(1, 2)[:, :length]
 
     # Each block of queries meets its own keys and the window before it: [B, N, KV, D, W + size].
-    recent = F.pad(widened(recent), (0, 0, 0, 0, 0, 0, 0, spare)) if spare else widened(recent)
-    keys, values = recent.unfold(1, window + size, size).unbind(2)
+    keys, values = padded(widened(recent)).unfold(1, window + size, size).unbind(2)
     steps = torch.arange(window + size, device=q.device)
     distance = steps[window:, None] - steps
     visible = (distance >= 0) & (distance <= blocks(index.clamp(0, window - 1)[..., None, None, None]))
     scores = soft_capped(blocks(q).flatten(3, 4) @ keys, softcap).unflatten(3, (groups, size))
-    scores = scores + torch.where(visible, 0.0, MASKED)
+    scores = scores.where(visible, MASKED)
     weights = scores.softmax(-1)
     output = (weights.flatten(3, 4) @ values.mT).unflatten(3, (groups, size))
     return tokens(output), tokens(scores.logsumexp(-1, keepdim=True))
