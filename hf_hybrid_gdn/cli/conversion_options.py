@@ -62,6 +62,6 @@ def keep_heads_value(text: str | None) -> str | list[list[int]] | None:
     ]
 
 
-def recipe_value(name: str, steps: int | None, on_cpu: bool, headwise: bool) -> Recipe:
+def recipe_value(name: str, steps: int | None, on_cpu: bool, headwise: bool) -> str | Recipe:
     recipe = resolve_recipe(name, torch.device("cpu" if on_cpu else "cuda"), headwise)
-    return recipe if steps is None else dataclasses.replace(recipe, steps=steps)
+    return name if steps is None else dataclasses.replace(recipe, steps=steps)

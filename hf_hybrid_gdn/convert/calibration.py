@@ -26,13 +26,20 @@ _READ_AT_LEAST = 2_000_000
 class Calibration:
     """`plain` is [n, T] token ids whose first `held_out` rows are never trained on.
 
-    `repeats` is the share of rows that get planted spans, made of `alphabets`.
+    `repeats` is the share of rows that get planted spans, made of `alphabets`. `short` is rows that were made to
+    stand alone at the polish's short length, if any were.
     """
 
     plain: Tensor
     held_out: int
     repeats: float
     alphabets: list[Tensor]
+    short: Tensor | None = None
+
+    def short_rows(self, count: int, length: int, generator: torch.Generator) -> Tensor:
+        """`count` training rows of `length` tokens."""
+        rows = windows(self.plain[self.held_out :], length) if self.short is None else self.short
+        return rows[batch_order(0, len(rows), count, 1, generator)[:, 0]]
 
     def long_rows(self, count: int, parts: int, generator: torch.Generator) -> Tensor:
         """`count` rows, each of `parts` training rows end to end. A row that comes twice is planted differently."""

@@ -1,5 +1,6 @@
 """The calibration text of a head-wise student: long rows of chats, passages and look-ups."""
 
+import math
 import random
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.lookups import Records, fragments, mixed_pieces, with_lookups
+from ..data.lookups import Records, Tokens, fragments, mixed_pieces, with_lookups
 from ..data.repeats import span_alphabets
 from ..teachers.chats import can_chat, sample_chats
 from ..teachers.sampling import sample_text
@@ -17,6 +18,8 @@ from .recipe import Recipe
 
 _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 256, 1024
 _TOKENS_PER_SET = 1024
+# A little below 1, samples stay on their topic and come back to their names, as real documents do.
+_TEMPERATURE = 0.9
 
 
 def _rng(generator: torch.Generator) -> random.Random:
@@ -58,7 +61,7 @@ def write_head_text(
     model = teacher.place(teacher.model)
     total = count * sample_length + chatting * sum(strides) * chat_length
     with tqdm(desc="Sampling the teacher", total=total, unit="tok", disable=not progress) as bar:
-        samples = sample_text(model, tokenizer, count, sample_length, generator, bar.update)
+        samples = sample_text(model, tokenizer, count, sample_length, generator, bar.update, _TEMPERATURE)
         samples = samples[torch.randperm(count, generator=generator)]
         chats = []
         if chatting:
@@ -66,13 +69,24 @@ def write_head_text(
 
     rng = _rng(generator)
     records = _records(tokenizer, samples, rng)
-    # Samples are used again in new company, so that no step sees a row twice.
-    train = max(train, recipe.polish_steps * recipe.polish_batch_size * recipe.polish_length // length)
-    rows = []
-    for row_count, part in ((held_out, slice(strides[0])), (train, slice(strides[0], None))):
-        own = samples.unflatten(0, (-1, stride))[part].flatten(0, 1).tolist()
-        for _ in range(row_count):
-            pieces = mixed_pieces(own, chats[part], length, recipe.chat_share, rng)
-            rows.append(with_lookups(pieces, length, _sets(recipe, length), records))
-    ids = torch.tensor(rows)
-    return Calibration(ids, held_out, recipe.repeats, span_alphabets(ids, teacher.config.vocab_size, tokenizer))
+    by_stride = samples.unflatten(0, (-1, stride))
+    held_out_samples, train_samples = (part.flatten(0, 1).tolist() for part in by_stride.split(strides))
+    held_out_chats, train_chats = chats[: strides[0]], chats[strides[0] :]
+
+    def rows(count: int, samples: list[Tokens], chats: list[Tokens]) -> list[Tokens]:
+        pieces = (mixed_pieces(samples, chats, length, recipe.chat_share, rng) for _ in range(count))
+        return [with_lookups(each, length, _sets(recipe, length), records) for each in pieces]
+
+    # Samples are used again in new company, so that no step of the polish sees a row twice.
+    long_steps = recipe.polish_steps // (2 if recipe.polish_short_length else 1)
+    train = max(train, long_steps * recipe.polish_batch_size * recipe.polish_length // length)
+    ids = torch.tensor(rows(held_out, held_out_samples, held_out_chats) + rows(train, train_samples, train_chats))
+
+    short = None
+    if long_steps and 0 < (short_length := recipe.polish_short_length) <= length:
+        # A chat is in use at the start of its row, so most of these open with one.
+        share = math.sqrt(recipe.chat_share)
+        count = long_steps * (length // short_length)
+        pieces = (mixed_pieces(train_samples, train_chats, short_length, share, rng) for _ in range(count))
+        short = torch.tensor([with_lookups(each, short_length, 0, None) for each in pieces])
+    return Calibration(ids, held_out, recipe.repeats, span_alphabets(ids, teacher.config.vocab_size, tokenizer), short)

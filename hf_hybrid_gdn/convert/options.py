@@ -62,6 +62,7 @@ class Options:
         if self.heads_to_keep is not None:
             check_choice("selection for `keep_heads`", self.selection, ("kl", "uniform"))
         check_window(self.window)
+        resolve_recipe(self.recipe, torch.device("cpu"))
         if self.calibration is not None:
             check_source(self.calibration)
         if self.workspace is not None:
@@ -84,9 +85,12 @@ class Options:
         """What Transformers needs to find the teacher."""
         return {"revision": self.revision, "token": self.token}
 
-    def budget(self, device: torch.device) -> Recipe:
-        """The recipe, as far as these options use it."""
+    def budget(self, device: torch.device, parameters: int) -> Recipe:
+        """The recipe, as far as these options use it, for a teacher with so many `parameters`."""
         recipe = resolve_recipe(self.recipe, device, headwise=self.keep_heads is not None)
+        # A recipe that is given field by field is taken at its word.
+        if isinstance(self.recipe, str) and recipe == Recipe.named("standard_heads"):
+            recipe = recipe.for_size(parameters)
         if self.init not in ALIGNED_INITS or not recipe.steps:
             recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
         if self.window_size is not None:  # the recurrence learns only from tokens that have left the window

@@ -33,6 +33,7 @@ from .options import Options
 from .recipe import Recipe
 from .select.heads import HeadChoice
 from .select.layers import LayerChoice, highest
+from .sizes import Sizes
 from .stages import align_stage, alignment_is_final, head_stage, polish_stage, sample_stage, score_stage
 from .start.layer import Mixer
 from .start.memory import without_heads
@@ -177,10 +178,10 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
         join(options.device)
     device = _working_device(teacher, options)
     output_device = device if options.output_device is None else resolve_device(options.output_device)
-    recipe = options.budget(device)
     checkpoint = teacher_config(teacher, **options.hub)
     wrapped = wrappable_config(checkpoint)
     design = design_for(wrapped, options)
+    recipe = options.budget(device, Sizes.of(wrapped, torch.float32).parameters)
     left_out = parts_left_out(checkpoint)
 
     named = isinstance(teacher, str | os.PathLike)

@@ -4,7 +4,9 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-_MAY_BE_ZERO = ("steps", "polish_steps", "repeats", "chat_share", "lookups", "gate_steps")
+_MAY_BE_ZERO = ("steps", "polish_steps", "repeats", "chat_share", "lookups", "gate_steps", "polish_short_length")
+
+_FULL_STEPS_UP_TO = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Recipe:
         lookups: With `keep_heads`, the sets of look-alike records planted in every 1,024 tokens.
         ranking_steps: With `keep_heads`, the rows on which the heads are scored.
         gate_steps: With `keep_heads`, further rows on which the best heads compete for the budget.
+        polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
     """
 
     steps: int = 160
@@ -49,6 +52,7 @@ class Recipe:
     lookups: float = 1.0
     ranking_steps: int = 8
     gate_steps: int = 0
+    polish_short_length: int = 0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -64,6 +68,12 @@ class Recipe:
                 raise ValueError(f"Recipe.{share} is a share from 0 to 1, not {getattr(self, share)}.")
         if self.sequence_length < 2:
             raise ValueError("Recipe.sequence_length must be at least 2.")
+
+    def for_size(self, parameters: int) -> "Recipe":
+        """Fewer steps for a large teacher, so that it too converts in minutes: half at 8 times the size."""
+        share = min((_FULL_STEPS_UP_TO / parameters) ** (1 / 3), 1.0)
+        steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "gate_steps", "polish_steps")}
+        return dataclasses.replace(self, **steps)  # type: ignore[arg-type]
 
     @classmethod
     def named(cls, name: str, **changes: float) -> "Recipe":
@@ -98,6 +108,8 @@ RECIPES = {
         held_out_tokens=8192,
         gate_rate=0.06,
         polish_steps=360,
+        polish_length=8192,
+        polish_short_length=1024,
         polish_rate=0.2,
         lookups=0.75,
         ranking_steps=16,

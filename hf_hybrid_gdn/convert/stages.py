@@ -27,11 +27,11 @@ def sample_stage(job: Job) -> Calibration:
     def compute() -> Result:
         write = write_head_text if job.headwise else write_calibration
         text = write(job.teacher, job.tokenizer, job.recipe, job.random(TEXT), job.show_progress)
-        return Result({"ids": text.plain}, text.held_out)
+        return Result({"ids": text.plain} | ({} if text.short is None else {"short": text.short}), text.held_out)
 
     tensors, held_out = job.workspace.once("text", compute, job.ranks)
     alphabets = span_alphabets(tensors["ids"], job.teacher.config.vocab_size, job.tokenizer)
-    return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets)
+    return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets, tensors.get("short"))
 
 
 def _empty_mixer(job: Job, index: int) -> Mixer:

@@ -29,6 +29,8 @@ REQUESTS = (
 )
 # A passage reaches beyond the usual window, and leaves this share of the chat to the rest.
 _SHORTEST_PASSAGE, _REST = 340, 0.3
+# Answers are drawn as they are in use. At a temperature of 1 they wander off, and seldom quote the passage.
+_TEMPERATURE = 0.6
 
 
 def _prompt(tokenizer: Any, text: Tensor, start: int, length: int, rng: random.Random) -> list[int]:
@@ -65,7 +67,7 @@ def sample_chats(
     prompts = [_prompt(tokenizer, samples.flatten(), row * samples.shape[1], length, rng) for row in starts]
     # Where the template leaves no room, the end of the prompt matters most.
     prompts = [prompt[-(length - length // 8) :] for prompt in prompts]
-    rows = continue_text(model, prompts, length, generator, progress).tolist()
+    rows = continue_text(model, prompts, length, generator, progress, _TEMPERATURE).tolist()
     stops = stop_tokens(model, tokenizer)
     return [
         row[: next((place + 1 for place in range(len(prompt), length) if row[place] in stops), length)]

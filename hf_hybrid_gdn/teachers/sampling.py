@@ -128,10 +128,11 @@ def sample_text(
     length: int,
     generator: torch.Generator,
     progress: Callable[[int], object] = lambda tokens: None,
+    temperature: float = 1.0,
 ) -> Tensor:
     """[rows, length] token ids, sampled from `model` after varied prompts."""
     prompts = itertools.islice(itertools.cycle(_prompts(tokenizer, model.config, generator)), rows)
-    return continue_text(model, [prompt[: length // 2] for prompt in prompts], length, generator, progress)
+    return continue_text(model, [prompt[: length // 2] for prompt in prompts], length, generator, progress, temperature)
 
 
 @torch.no_grad()
@@ -141,6 +142,7 @@ def continue_text(
     length: int,
     generator: torch.Generator,
     progress: Callable[[int], object],
+    temperature: float = 1.0,
 ) -> Tensor:
     """Each prompt, continued by sampling up to `length` tokens.
 
@@ -167,6 +169,7 @@ def continue_text(
             progress(known * len(batch))
             for t in range(known + 1, length):
                 logits = decode(batch[:, t - 1 : t], t - 1)
+                logits = logits if temperature == 1 else logits.float() / temperature
                 cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
                 sampled = torch.searchsorted(cumulative, draw[:, t, None] * cumulative[:, -1:])[:, 0]
                 batch[:, t] = torch.where(batch[:, t] < 0, sampled.clamp_max(logits.shape[-1] - 1), batch[:, t])

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -89,27 +89,34 @@ class Steps:
 
     On CUDA a step is far too small to keep the GPU busy. It is therefore recorded once as a graph and replayed
     on a stream of its own, so that several of these overlap.
+
+    Steps may take `shapes` forms in turn, each with a graph of its own. `shape` is that of the step in hand.
     """
 
-    def __init__(self, device: torch.device, record: bool) -> None:
+    def __init__(self, device: torch.device, record: bool, shapes: int = 1) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" and record else None
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self.shapes = shapes
+        self.shape = 0
         self.taken = 0
 
     def _step(self) -> None:
         raise NotImplementedError
 
     def step(self) -> None:
+        self.shape = self.taken % self.shapes
         self.taken += 1
         if self.stream is None:
             return self._step()
         self.stream.wait_stream(torch.cuda.current_stream())
-        if self.taken == _EAGER_STEPS + 1:
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=self.stream):
+        if self.taken > _EAGER_STEPS * self.shapes and self.shape not in self.graphs:
+            # The graphs never run at once, so they can share their memory.
+            pool = next((graph.pool() for graph in self.graphs.values()), None)
+            self.graphs[self.shape] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graphs[self.shape], pool, stream=self.stream):
                 self._step()
         with torch.cuda.stream(self.stream):
-            return self._step() if self.graph is None else self.graph.replay()
+            return self.graphs[self.shape].replay() if self.shape in self.graphs else self._step()
 
     def wait(self) -> None:
         """Call before reading or changing what a step uses."""
@@ -119,11 +126,11 @@ class Steps:
     def close(self) -> None:
         """Release the graph's memory."""
         self.wait()
-        self.graph = None
+        self.graphs = {}
 
 
 class Stepper(Steps):
-    """AdamW on `loss(rows)`, with gradients clipped to norm 1.
+    """AdamW on `loss(rows)`, with gradients clipped to norm 1. Several losses take their steps in turn.
 
     Args:
         rates: The parameters to train, each with its peak learning rate.
@@ -134,7 +141,7 @@ class Stepper(Steps):
 
     def __init__(
         self,
-        loss: Callable[[Tensor], Tensor],
+        loss: Callable[[Tensor], Tensor] | Sequence[Callable[[Tensor], Tensor]],
         rates: dict[nn.Parameter, float],
         order: Tensor,
         schedule: Tensor,
@@ -142,9 +149,10 @@ class Stepper(Steps):
         weight_decay: float = 0.0,
         record: bool = True,
     ) -> None:
-        self.loss, self.parameters = loss, [parameter.requires_grad_() for parameter in rates]
+        self.losses = loss if isinstance(loss, Sequence) else [loss]
+        self.parameters = [parameter.requires_grad_() for parameter in rates]
         device = self.parameters[0].device
-        super().__init__(device, record)
+        super().__init__(device, record, len(self.losses))
         distinct = sorted(set(rates.values()))
         self.order, self.schedule = order.to(device), (schedule[:, None] * torch.tensor(distinct)).to(device)
         self.position, self.rates = self.order.new_zeros(1), self.schedule[0].clone()
@@ -160,7 +168,7 @@ class Stepper(Steps):
     def _step(self) -> None:
         self.rates.copy_(self.schedule.index_select(0, self.position)[0])
         self.optimizer.zero_grad()
-        self.loss(self.order.index_select(0, self.position)[0]).backward()
+        self.losses[self.shape](self.order.index_select(0, self.position)[0]).backward()
         nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self.optimizer.step()
         self.position += 1

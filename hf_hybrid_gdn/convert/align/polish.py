@@ -3,10 +3,10 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...capacity import device_memory
 from ...model.headwise import HeadwiseMemory
@@ -22,6 +22,7 @@ from ..start.layer import Mixer
 
 _WAIT_EVERY = 10
 _BETAS = (0.8, 0.95)
+Loss: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, available: float) -> str:
@@ -42,6 +43,34 @@ def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration
     # Heads cannot be chosen without such passes, so a memory is always tried.
     headwise = any(isinstance(mixer, HeadwiseMemory) for mixer in mixers.values())
     return "recompute" if headwise and plan == "skip" else plan
+
+
+def _batches(
+    loss: Loss,
+    teacher: Teacher,
+    mixers: Mapping[int, Mixer],
+    text: Calibration,
+    recipe: Recipe,
+    generator: torch.Generator,
+) -> tuple[Tensor, list[Loss]]:
+    """The token ids of each step, and the losses that take turns on them.
+
+    Long rows teach a memory what holds far out, and short ones what holds in a chat that has only just begun.
+    """
+    steps, length = recipe.polish_steps, recipe.polish_short_length
+    config = next(iter(mixers.values())).config
+    alternating = (config.window or 0) + config.window_sinks < length <= text.plain.shape[1]
+    long_steps = -(-steps // 2) if alternating else steps
+    rows = text.long_rows(long_steps * recipe.polish_batch_size, _parts(teacher, text, recipe), generator)
+    batches = rows.unflatten(0, (long_steps, -1))
+    if not alternating:
+        return batches, [loss]
+
+    count = text.plain.shape[1] // length
+    short = torch.zeros_like(batches)
+    short[:, 0, : count * length] = text.short_rows(long_steps * count, length, generator).view(long_steps, -1)
+    in_turn = torch.stack([batches, short], 1).flatten(0, 1)[:steps]
+    return in_turn, [loss, lambda ids: loss(ids[0, : count * length].view(count, length))]
 
 
 def polish(
@@ -71,9 +100,8 @@ def polish(
     held_out = text.planted(text.plain[: text.held_out], generator).to(teacher.device)
     kl_before = float(loss(held_out))
     steps = recipe.polish_steps
-    rows = text.long_rows(steps * recipe.polish_batch_size, _parts(teacher, text, recipe), generator)
-    batches = rows.unflatten(0, (steps, -1))
-    stepper = Stepper(loss, trained, batches, warm_up_then_decay(steps), _BETAS, record=model.recordable)
+    batches, losses = _batches(loss, teacher, mixers, text, recipe, generator)
+    stepper = Stepper(losses, trained, batches, warm_up_then_decay(steps), _BETAS, record=model.recordable)
     for step in range(steps):
         stepper.step()
         if step % _WAIT_EVERY == 0:  # so that the progress shown is real
