@@ -89,6 +89,7 @@ def headwise_layer(layer, kept, window, x, rotated, plain, scaling, softcap):
         state = delta_rule(state, key, value, decay, (b[old] + layer.write_bias.bias).sigmoid())
         found = read(state, mapped(layer.q_map, plain_q[t, ~kept]), 1e-8)
         far_values[t, ~kept] = found * layer.norm.weight * 2 * (o[t] + layer.output_bias.bias).sigmoid()[:, None]
+        left = min(left, layer.config.far_limit or left)
         far_scores[~kept, t, 0] = f[t] + layer.far_bias.bias + layer.far_bias.growth * math.log(left / 1024)
 
     weights = torch.cat([scores, far_scores], -1).softmax(-1)

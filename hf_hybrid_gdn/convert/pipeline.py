@@ -200,6 +200,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
             "window": options.window_size,
             "readout": options.readout,
             "layers_without_rope": without_rope or None,
+            "far_limit": recipe.far_limit or None,
         }
         # While they are aligned, memories serve every head.
         no_heads: list[list[int]] | None = None if options.keep_heads is None else []

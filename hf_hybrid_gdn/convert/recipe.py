@@ -4,7 +4,16 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-_MAY_BE_ZERO = ("steps", "polish_steps", "repeats", "chat_share", "lookups", "gate_steps", "polish_short_length")
+_MAY_BE_ZERO = (
+    "steps",
+    "polish_steps",
+    "repeats",
+    "chat_share",
+    "lookups",
+    "gate_steps",
+    "polish_short_length",
+    "far_limit",
+)
 
 _FULL_STEPS_UP_TO = 500_000_000
 
@@ -33,6 +42,8 @@ class Recipe:
         ranking_steps: With `keep_heads`, the rows on which the heads are scored.
         gate_steps: With `keep_heads`, further rows on which the best heads compete for the budget.
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
+        far_limit: Unless 0, a head-wise memory's score stops growing once this many tokens have left the window.
+            A memory that is trained briefly on short rows does harm if it is trusted ever more beyond them.
     """
 
     steps: int = 160
@@ -53,6 +64,7 @@ class Recipe:
     ranking_steps: int = 8
     gate_steps: int = 0
     polish_short_length: int = 0
+    far_limit: int = 0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -100,7 +112,9 @@ RECIPES = {
         repeats=0.75,
         polish_steps=200,
     ),
-    "quick_heads": Recipe(steps=16, sequence_length=1024, tokens=16_384, held_out_tokens=1024, gate_rate=0.06),
+    "quick_heads": Recipe(
+        steps=16, sequence_length=1024, tokens=16_384, held_out_tokens=1024, gate_rate=0.06, far_limit=256
+    ),
     "standard_heads": Recipe(
         steps=80,
         sequence_length=4096,

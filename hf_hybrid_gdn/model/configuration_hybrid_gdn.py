@@ -67,6 +67,7 @@ class HybridGDNConfig(PreTrainedConfig):
         conv_kernel_size: Width of the GDN layers' causal convolution.
         window: If set, GDN layers attend exactly to this many recent tokens, and the recurrence carries the rest.
         window_sinks: How many of a document's first tokens stay in the window.
+        far_limit: If set, a head-wise memory's score stops growing once this many tokens have left the window.
         layers_without_rope: Layers whose queries and keys carry no rotation for the recurrence to undo.
         window_only: Switch the recurrence off and leave only the window, for ablations.
         readout: `"plain"`, or `"orthogonal"` to read the state through Newton-Schulz steps. Read on every call.
@@ -92,6 +93,7 @@ class HybridGDNConfig(PreTrainedConfig):
     conv_kernel_size: int = 4
     window: int | None = None
     window_sinks: int = 4
+    far_limit: int | None = None
     layers_without_rope: list[int] | None = None
     window_only: bool = False
     readout: str = "plain"
@@ -158,6 +160,8 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError(f"`readout_fade` is a share from 0 to 1, not {self.readout_fade}.")
         if self.window is not None and min(self.window, self.window_sinks) < 1:
             raise ValueError("`window` and `window_sinks` must be at least 1. For pure GDN layers set window=None.")
+        if self.far_limit is not None and self.far_limit < 1:
+            raise ValueError(f"`far_limit` is a count of tokens, 1 or more, or None; not {self.far_limit}.")
         if self.kept_heads is not None and self.window is None:
             raise ValueError("The heads that are not in `kept_heads` attend to a window: set `window` too.")
         for index, layer_type in enumerate(self.layer_types or []):

@@ -143,7 +143,9 @@ class HeadwiseMemory(SlidingMixer):
         branches = self.branches(decay, write, heads, rope, layout, LayerMemory(cache, self.layer_idx))
         mixed = branches.near
         if not self.config.window_only:
-            far_score = self.far_bias(far, branches.departed)
+            limit = self.config.far_limit
+            departed = branches.departed if limit is None else branches.departed.clamp_max(limit)
+            far_score = self.far_bias(far, departed)
             mixed = branches.joined(self.norm(branches.read, self.output_bias(output)), far_score)
         return layout.pads_back(mixed.to(heads.value.dtype))
 

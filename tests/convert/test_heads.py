@@ -198,6 +198,11 @@ def test_the_polish_takes_long_and_short_rows_in_turn(calibration):
     assert all(ids.count_nonzero() > 0.9 * ids.numel() for ids in steps)
 
 
+def test_the_recipes_far_limit_is_saved(tmp_path):
+    convert(recipe=dataclasses.replace(RECIPE, far_limit=7)).save_pretrained(tmp_path)
+    assert HybridGDNForCausalLM.from_pretrained(tmp_path).config.far_limit == 7
+
+
 def test_a_large_teacher_takes_fewer_steps():
     standard = Recipe.named("standard_heads")
     assert standard.for_size(135_000_000) == standard

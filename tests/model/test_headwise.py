@@ -42,6 +42,16 @@ def test_any_count_of_kept_heads_equals_the_oracle(teacher, window, attention):
 
 
 @torch.no_grad()
+def test_the_far_score_stops_growing_at_its_limit(teacher):
+    model, ids = student(teacher), tiny.tokens(1, 60)
+    unlimited = model(ids).logits
+    model.config.far_limit = 5
+    limited = model(ids).logits
+    tiny.close(limited, oracles.logits(teacher, model, ids))
+    assert (limited - unlimited).abs().max() > 0.01
+
+
+@torch.no_grad()
 def test_it_is_the_teacher_until_a_token_leaves_the_window(teacher):
     model, ids = student(teacher), tiny.tokens(2, 11)
     ours, theirs = model(ids).logits, teacher(ids).logits
