@@ -31,6 +31,17 @@ with warnings.catch_warnings(record=True) as caught:
     student.push_to_hub("me/saved", token=WRITER)
 printed["edited"] = [str(warning.message) for warning in caught]
 
+headwise = {"keep_heads": [(1, 0)], "window": 8, "recipe": Recipe(steps=2, sequence_length=64)}
+student = HybridGDNForCausalLM.from_teacher("team/teacher", revision="v1", token=READER, **headwise)
+student.save_pretrained(folder / "headwise")
+student.push_to_hub("me/memory", token=WRITER, memory_only=True)
+AutoModelForCausalLM.from_pretrained("me/memory", token=READER).save_pretrained(folder / "rejoined")
+try:
+    student = HybridGDNForCausalLM.from_teacher(folder / "teacher", **headwise)
+    student.push_to_hub("me/orphan", token=WRITER, memory_only=True)
+except ValueError as error:
+    printed["orphan"] = str(error)
+
 quickly = ("--steps", 2, "--token", WRITER)
 command("local", "convert", folder / "teacher", folder / "local", "--push", "team/local", "--private", *quickly)
 command("failed", "convert", "team/teacher", folder / "failed", "--revision", "v1", "--push", "me/full", *quickly)

@@ -79,6 +79,13 @@ def test_the_teachers_revision_is_used_and_recorded(world):
     assert student.config.teacher_revision == commit and commit in card.text
 
 
+def test_a_pushed_memory_loads_on_the_teachers_recorded_commit(world):
+    assert [name for name in world.hub.files("me/memory") if name.endswith(".safetensors")] == ["memory.safetensors"]
+    whole, rejoined = (load_file(world.folder / name / "model.safetensors") for name in ("headwise", "rejoined"))
+    tiny.close(rejoined, whole, 0)
+    assert "folder" in world.printed["orphan"]
+
+
 def test_nothing_private_is_uploaded(world):
     assert world.printed["local"][0] == 0 and world.hub.created["team/local"]["visibility"] == "private"
     everything = b"".join(data for files in world.hub.commits.values() for data in files.values())
