@@ -20,7 +20,7 @@ from .common import console, errors
 
 _PROMPT = "The best way to learn a new language is"
 # On a CPU, as much as a small teacher gets through in about a minute.
-_CPU_EFFORT: dict[str, Any] = {"tokens": 1024, "trials": 4, "chats": 5, "answer_tokens": 80, "by_position": False}
+_CPU_EFFORT: dict[str, Any] = {"tokens": 512, "trials": 2, "chats": 2, "answer_tokens": 48, "by_position": False}
 _GPU_EFFORT: dict[str, Any] = {"tokens": 4096, "trials": 50, "answer_tokens": 128}
 _SHORTEST_FOR_RECORDS = 512
 
