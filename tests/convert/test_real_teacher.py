@@ -4,6 +4,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.download
 def test_a_tiny_budget_is_far_better_than_copying():

@@ -13,6 +13,8 @@ from hf_hybrid_gdn.teachers import capture
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 RECIPE = Recipe(steps=6, batch_size=2, sequence_length=32, held_out_tokens=64)
 
 

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from tests import tiny
 from tests.distill import two_ranks
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 from hf_hybrid_gdn import HybridGDNForCausalLM, lora_config
 from tests import families, oracles, tiny
 
+pytestmark = pytest.mark.slow
+
 every_family = pytest.mark.parametrize("family", families.FAMILIES)
 
 

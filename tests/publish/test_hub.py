@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM
 from tests import tiny
 from tests.publish.local_hub import READER, WRITER, LocalHub
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_THE_PACKAGE = """
 import sys
 sys.modules["hf_hybrid_gdn"] = None

@@ -10,6 +10,8 @@ from hf_hybrid_gdn.recall.cells import Cell
 from hf_hybrid_gdn.recall.report import table_rows
 from hf_hybrid_gdn.recall.training import train_seeds
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 SMALL = ["--settings", "20/8", "--steps", "2", "--batch-size", "2", "--device", "cpu"]
 

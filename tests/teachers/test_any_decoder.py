@@ -11,6 +11,8 @@ from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny
 from tests.distill import runs
 
+pytestmark = pytest.mark.slow
+
 RECIPE = Recipe(steps=8, sequence_length=24, batch_size=4, held_out_tokens=96, polish_steps=2, polish_length=48)
 every_family = pytest.mark.parametrize("family", families.FAMILIES)
 
