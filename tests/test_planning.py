@@ -25,7 +25,8 @@ def test_byte_counts_are_those_of_real_models(family, dtype, kind, tmp_path):
     teacher.config.dtype = dtype
     teacher.config.save_pretrained(tmp_path)
     options = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False}
-    options |= kind if "keep_heads" in kind else kind | {"keep": "1/3"}
+    # A layer whose heads are all kept has no 8-byte token count, and a plan cannot know where scores will put them.
+    options |= kind | ({"selection": "uniform"} if "keep_heads" in kind else {"keep": "1/3"})
     found = plan(tmp_path, lengths=[3, 100], **options)
     for footprint, model in (
         (found.teacher, teacher),
