@@ -137,9 +137,8 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     row = {name: value for name, value in vars(arguments).items() if name != "out" and value is not None}
-    row |= {"device": device_name(DEVICE)} | {"plain": plain, "standard_heads": heads}.get(arguments.recipe, ours)(
-        arguments
-    )
+    measure = {"plain": plain, "standard_heads": heads}.get(arguments.recipe, ours)
+    row |= {"device": device_name(DEVICE)} | measure(arguments)
     append_row(arguments.out, row)
 
 
