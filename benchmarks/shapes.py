@@ -15,7 +15,7 @@ SHAPES = {
     "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M
     "tiny": ("llama", (512, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
 }
-MODELS = ("teacher", "student", "window", "qwen3_5", "fla")
+MODELS = ("teacher", "student", "window", "qwen3_5", "fla", "fast_teacher")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -28,6 +28,8 @@ def config_of(shape, model="teacher", layers=None):
     kept = list(range(0, count, 4))
     converted = [i for i in range(count) if i not in kept]
     heads, size = fields["num_attention_heads"], fields["head_dim"]
+    if model == "fast_teacher":  # nothing converted, so it decodes with our attention kernel and graph
+        return hybrid_config(teacher)
     if model == "qwen3_5":
         linear = {f"linear_num_{x}_heads": heads for x in ("key", "value")}
         linear |= {f"linear_{x}_head_dim": size for x in ("key", "value")}
