@@ -119,7 +119,8 @@ def heads(arguments):
     teacher = build(arguments.shape, layers=arguments.layers).cpu()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    changes = {name: getattr(arguments, name) for name in ("steps", "polish_steps") if getattr(arguments, name)}
+    given = {name: getattr(arguments, name) for name in ("steps", "polish_steps")}
+    changes = {name: value for name, value in given.items() if value is not None}
     options = {"keep_heads": 1 / 8, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
     recipe = Recipe.named("standard_heads", **changes) if changes else "standard"
     return device_figures(HybridGDNForCausalLM.from_teacher(teacher, recipe=recipe, **options).conversion_report)

@@ -1,5 +1,8 @@
 """Models with random weights at the shapes of real ones."""
 
+import itertools
+import random
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -15,12 +18,21 @@ SHAPES = {
     "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M
     "tiny": ("llama", (512, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
 }
-MODELS = ("teacher", "student", "window", "qwen3_5", "fla", "fast_teacher")
+MODELS = ("heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def head_wise(teacher):
+    """An eighth of the heads are kept, drawn at random, so that the layers have uneven counts."""
+    layers = range(teacher.num_hidden_layers)
+    pairs = list(itertools.product(layers, range(teacher.num_key_value_heads)))
+    kept = sorted(map(list, random.Random(0).sample(pairs, max(len(pairs) // 8, 1))))
+    converted = [i for i in layers if sum(layer == i for layer, _ in kept) < teacher.num_key_value_heads]
+    return hybrid_config(teacher, converted, kept, window=256)
+
+
 def config_of(shape, model="teacher", layers=None):
-    """The hybrids keep layers 0, 4, 8, ... as attention."""
+    """The hybrids that replace whole layers keep layers 0, 4, 8, ... as attention."""
     family, values = SHAPES[shape]
     fields = dict(zip(_FIELDS, values, strict=True)) | {"max_position_embeddings": 2**18, "eos_token_id": None}
     count = fields["num_hidden_layers"] = layers or fields["num_hidden_layers"]
@@ -30,6 +42,8 @@ def config_of(shape, model="teacher", layers=None):
     heads, size = fields["num_attention_heads"], fields["head_dim"]
     if model == "fast_teacher":  # nothing converted, so it decodes with our attention kernel and graph
         return hybrid_config(teacher)
+    if model == "heads":
+        return head_wise(teacher)
     if model == "qwen3_5":
         linear = {f"linear_num_{x}_heads": heads for x in ("key", "value")}
         linear |= {f"linear_{x}_head_dim": size for x in ("key", "value")}

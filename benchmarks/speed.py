@@ -1,41 +1,57 @@
-"""Prefill, decoding and a training step of our students and their peers, side by side on one GPU. Random weights.
+"""Prefill, decoding and a training step of our students and their peers, side by side on one device. Random weights.
 
-    python benchmarks/speed.py 8b 135m --out speed.jsonl --plot speed.png
+    python benchmarks/speed.py 8b --cold --out speed.jsonl
+    python benchmarks/speed.py 135m --lengths 8192 --decode 1x8192 --modes plain --parts prefill decode --out cpu.jsonl
     python benchmarks/speed.py 1.5b --parts train --models student qwen3_5 --out speed.jsonl
 
-Prefill and decoding go through `generate`. Decoding is timed in two modes: `plain`, and `static`, which passes
-cache_implementation="static" and so compiles the step. Its context is random keys and values, not a real prefill.
+Prefill and decoding go through `generate`. Decoding is timed after a context of random keys and values, in modes that
+name the `cache_implementation`: `static` records or compiles the step, and `plain` leaves the choice to the model.
+`throughput` is static decoding at the largest batch that fits. speed_report.py gives the ratios.
 """
 
 import argparse
 import functools
 import gc
 import itertools
+import os
 import statistics
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
 import torch
-from matplotlib.figure import Figure
-from rows import append_row, read_rows
+from rows import append_row
 from shapes import DEVICE, MODELS, SHAPES, build
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StoppingCriteria
 
+from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.capacity import device_name
 from hf_hybrid_gdn.evaluate.measures import cache_bytes
 
-MODES = {"plain": {}, "static": {"cache_implementation": "static"}}
+MODES = {"plain": {}, **{name: {"cache_implementation": name} for name in ("static", "dynamic")}}
+PARTS = ("prefill", "decode", "throughput", "train")
 SIZES = ("1x4096", "1x32768", "1x131072", "8x32768")
 NEW_TOKENS, UNTIMED_TOKENS, REAL_CONTEXT = 32, 8, 128
+THROUGHPUT_LENGTH = 32768
+# What the largest batch leaves free, for activations and the allocator's rounding.
+SPARE_BYTES = 4e9
+# cuDNN's attention plans anew for every length, and so at every step.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ON_GPU = DEVICE.type == "cuda"
+
+
+def now():
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def seconds(function):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = now()
     function()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def median_seconds(function, runs, patience):
@@ -49,7 +65,7 @@ def median_seconds(function, runs, patience):
 @functools.cache
 def bandwidth():
     """Bytes read and written per second by a large copy."""
-    source, target = torch.randint(255, (2, 2**30), dtype=torch.uint8, device=DEVICE)
+    source, target = torch.randint(255, (2, 2**30 if ON_GPU else 2**28), dtype=torch.uint8, device=DEVICE)
     return 20 * source.numel() / median_seconds(lambda: [target.copy_(source) for _ in range(10)], 5, 1)["seconds"]
 
 
@@ -73,38 +89,57 @@ def prefill(model, length, arguments, **options):
     return timing | {"cache_gb": round(cache_size(model, length) / 1e9, 4)}
 
 
+def first_call(model):
+    """Every way to generate, with every kernel still to be compiled."""
+    ids = tokens(model, 1, 512)
+    start = now()
+    for options in MODES.values():
+        model.generate(ids, max_new_tokens=NEW_TOKENS, **options)
+    return {"seconds": round(now() - start, 1)}
+
+
 class Stopwatch(StoppingCriteria):
-    """Notes when the GPU has each token, without waiting for it."""
+    """Notes when the device has each token, without waiting for a GPU."""
 
     def __init__(self):
-        self.events = []
+        self.marks = []
 
     def __call__(self, ids, scores, **_):
-        self.events.append(torch.cuda.Event(enable_timing=True))
-        self.events[-1].record()
+        if ON_GPU:
+            self.marks.append(torch.cuda.Event(enable_timing=True))
+            self.marks[-1].record()
+        else:
+            self.marks.append(now())
         return ids.new_zeros(len(ids), dtype=torch.bool)
+
+    def intervals(self):
+        now()
+        pairs = itertools.pairwise(self.marks)
+        return [first.elapsed_time(second) / 1e3 if ON_GPU else second - first for first, second in pairs]
 
 
 def filled(model, ids, generation_config, model_kwargs, **_):
     """Stands for the prefill: a short real one, then random keys and values up to the prompt's length."""
     cache, config, rest = model_kwargs["cache"], model.config, ids.shape[1] - REAL_CONTEXT
     output = model(ids[:, :REAL_CONTEXT], cache=cache, use_cache=True, logits_to_keep=1)
-    keys = torch.randn(len(ids), config.num_key_value_heads, rest, config.head_dim, device=DEVICE, dtype=model.dtype)
+    keys = torch.randn(1, config.num_key_value_heads, rest, config.head_dim, device=DEVICE, dtype=model.dtype)
     for index, layer in enumerate(cache.layers):
         if hasattr(layer, "conv_states"):
             layer.cumulative_length_linear.add_(rest)
-        else:
-            cache.update(keys, keys, index)
+            if getattr(config, "window", None):  # each row's own count, which tells the layer that its window is full
+                layer.conv_states[0].add_(rest)
+        if hasattr(layer, "keys"):
+            own = keys[:, : layer.keys.shape[1]].expand(len(ids), -1, -1, -1)
+            cache.update(own, own, index)
     return output
 
 
 def token_seconds(model, ids, mode, count):
     """The time from each new token to the next."""
     watch = Stopwatch()
-    with mock.patch.object(model, "_prefill", functools.partial(filled, model)):
+    with mock.patch.object(model, "_prefill", functools.partial(filled, model)), sdpa_kernel(WITHOUT_CUDNN):
         model.generate(ids, max_new_tokens=count, do_sample=False, stopping_criteria=[watch], **MODES[mode])
-    torch.cuda.synchronize()
-    return [first.elapsed_time(second) / 1e3 for first, second in itertools.pairwise(watch.events)]
+    return watch.intervals()
 
 
 def steady_seconds(model, ids, mode):
@@ -116,11 +151,19 @@ def decode(model, batch, length, mode):
     model._previous_max_cache_length = length + NEW_TOKENS
     ids = tokens(model, batch, length)
     first = sum(token_seconds(model, ids, mode, 5))
+    gc.collect()  # or the largest batch would find the last cache still there
     each = steady_seconds(model, ids, mode)
     unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
     moved = sum(p.nbytes for p in model.parameters()) - unread + batch * cache_size(model, length)
     share = moved / each / bandwidth()
     return {"ms": round(1e3 * each, 2), "bandwidth_share": round(share, 3), "first_steps_seconds": round(first, 2)}
+
+
+def throughput(model):
+    each = cache_size(model, THROUGHPUT_LENGTH + NEW_TOKENS)
+    batch = int((torch.cuda.mem_get_info()[0] - SPARE_BYTES) // each)
+    figures = decode(model, batch, THROUGHPUT_LENGTH, "static")
+    return figures | {"batch": batch, "tokens_per_second": round(1e3 * batch / figures["ms"])}
 
 
 def train(model, length, arguments):
@@ -137,18 +180,24 @@ def train(model, length, arguments):
 
 def cells(model, name, arguments):
     """What to measure, each as its description and a function."""
+    ours = isinstance(model, HybridGDNForCausalLM)
+    if arguments.cold and name == arguments.models[0]:
+        yield {"part": "first_call"}, functools.partial(first_call, model)
     if "prefill" in arguments.parts:
         for length in arguments.lengths:
             yield {"part": "prefill", "length": length}, functools.partial(prefill, model, length, arguments)
-        if name == "student" and arguments.chunk:
+        if name in ("heads", "student") and arguments.chunk < length:
             cell = {"part": "prefill", "length": length, "chunk": arguments.chunk}
             yield cell, functools.partial(prefill, model, length, arguments, prefill_chunk_size=arguments.chunk)
     if "decode" in arguments.parts:
         for mode, size in itertools.product(arguments.modes, arguments.decode):
             batch, length = map(int, size.split("x"))
-            if mode == "plain" or name in ("student", "window") or size in (arguments.compiled or arguments.decode):
+            # For all but the head-wise student, `dynamic` is the same as `plain`.
+            if {"plain": True, "static": ours or size in arguments.compiled, "dynamic": name == "heads"}[mode]:
                 cell = {"part": "decode", "mode": mode, "batch": batch, "length": length}
                 yield cell, functools.partial(decode, model, batch, length, mode)
+    if "throughput" in arguments.parts and ours and ON_GPU:
+        yield {"part": "throughput", "length": THROUGHPUT_LENGTH}, functools.partial(throughput, model)
     if "train" in arguments.parts:
         length = arguments.train_length
         yield {"part": "train", "length": length}, functools.partial(train, model, length, arguments)
@@ -157,8 +206,13 @@ def cells(model, name, arguments):
 def release():
     torch.compiler.reset()
     gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def peak():
+    return {"peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2)} if ON_GPU else {}
 
 
 def measure(shape, name, arguments):
@@ -170,37 +224,20 @@ def measure(shape, name, arguments):
     for cell, run in cells(model, name, arguments):
         release()
         try:
-            yield cell | run() | {"peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2)}
+            yield cell | run() | peak()
         except RuntimeError as error:  # a peer that runs out of memory or fails to compile is a result
             yield cell | {"error": f"{type(error).__name__}: {error}"[:300]}
 
 
-def plot(rows, path):
-    rows = [row for row in rows if row.get("batch", 1) == 1 and not {"error", "chunk"} & set(row)]
-    shapes = list(dict.fromkeys(row["shape"] for row in rows if row["part"] != "train"))
-    figure = Figure(figsize=(10, 3.4 * len(shapes)), layout="constrained")
-    for shape, panels in zip(shapes, figure.subplots(len(shapes), 2, squeeze=False), strict=True):
-        for panel, part, unit in zip(panels, ("prefill", "decode"), ("seconds", "ms"), strict=True):
-            for (colour, name), mode in itertools.product(enumerate(MODELS), MODES):
-                chosen = [r for r in rows if (r["shape"], r["model"], r["part"]) == (shape, name, part)]
-                if points := sorted((r["length"], r[unit]) for r in chosen if r.get("mode", "plain") == mode):
-                    style, label = ("o-", name) if mode == "plain" else ("s--", f"{name}, static")
-                    panel.plot(*zip(*points, strict=True), style, color=f"C{colour}", label=label)
-            label = "seconds" if part == "prefill" else "ms a token, batch 1"
-            panel.set(title=f"{shape}: {part}", xscale="log", yscale="log", xlabel="context, tokens", ylabel=label)
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=100)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", help=", ".join(SHAPES))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--parts", nargs="+", choices=("prefill", "decode", "train"), default=("prefill", "decode"))
-    parser.add_argument("--lengths", nargs="+", type=int, default=(4096, 32768, 131072), help="of the prefills")
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=("heads", "fast_teacher", "teacher"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
+    parser.add_argument("--lengths", nargs="+", type=int, default=(512, 4096, 32768, 131072), help="of prefills")
     parser.add_argument("--chunk", type=int, default=16384, help="the student's longest prefill is also done in chunks")
     parser.add_argument("--decode", nargs="+", default=SIZES, help="batch x length")
-    parser.add_argument("--compiled", nargs="+", help="compile the peers for these sizes only: each takes a minute")
+    parser.add_argument("--compiled", nargs="*", default=SIZES[:1], help="sizes to compile a stock model for")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--train-length", type=int, default=8192)
     parser.add_argument("--layers", type=int, help="fewer layers, to try things out")
@@ -208,10 +245,11 @@ def main():
     parser.add_argument("--patience", type=float, default=3.5, help="seconds after which no further run is started")
     parser.add_argument("--warm-up-length", type=int, default=32768)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--plot", type=Path, help="draws every row in --out")
+    parser.add_argument("--cold", action="store_true", help="time the first call, with an empty kernel cache")
     arguments = parser.parse_args()
-    if arguments.shapes and DEVICE.type != "cuda":
-        parser.error("this benchmark needs a CUDA device")
+    if arguments.cold:
+        kernel_cache = tempfile.TemporaryDirectory()
+        os.environ["TRITON_CACHE_DIR"] = kernel_cache.name
 
     for shape, name in itertools.product(arguments.shapes, arguments.models):
         release()
@@ -219,12 +257,10 @@ def main():
             "shape": shape,
             "model": name,
             "device": device_name(DEVICE),
-            "copy_tb_s": round(bandwidth() / 1e12, 2),
+            "copy_tb_s": round(bandwidth() / 1e12, 3),
         }
         for row in measure(shape, name, arguments):
             append_row(arguments.out, common | row)
-    if arguments.plot:
-        plot(read_rows(arguments.out), arguments.plot)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from transformers import CompileConfig, DynamicCache
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, lora_config
 from hf_hybrid_gdn.convert.align import polish
 from hf_hybrid_gdn.model import dispatch, window_attention
+from hf_hybrid_gdn.model.layout import TokenLayout
 from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
 from hf_hybrid_gdn.recall.cells import Cell
 from hf_hybrid_gdn.recall.training import train_seeds
@@ -60,7 +61,9 @@ def test_the_flash_window_equals_the_blocks_in_fp64(width, window, monkeypatch):
     def attend(q, entries):
         recent = torch.nn.functional.pad(entries, (0, 0, 0, 0, 0, 0, window, 0))
         index = torch.arange(700, device="cuda").expand(2, -1)
-        return window_attention.window_attention(q, recent, entries[:, None, :4], index, width**-0.5, may_flash=True)
+        return window_attention.window_attention(
+            q, recent, entries[:, None, :4], index, width**-0.5, None, TokenLayout()
+        )
 
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(2, 700, *shape, width, generator=generator).cuda().bfloat16() for shape in ((6,), (2, 2))]

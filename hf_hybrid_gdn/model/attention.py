@@ -17,9 +17,12 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .configuration_hybrid_gdn import HybridGDNConfig
-from .fused import may_fuse_step
+from .fused import may_flash, may_fuse_step
+from .rotation import turn_back
 
 _INTERFACE = "hybrid_gdn"
+# SDPA may choose cuDNN, which plans anew for each length and each count of kept heads. Only a long prompt repays that.
+_WORTH_PLANNING = 16384
 Rope: TypeAlias = tuple[Tensor, Tensor] | None
 
 
@@ -71,18 +74,10 @@ def output_projection(attention: nn.Module) -> nn.Linear:
 
 
 def undo_rope(heads: Heads, rope: Rope, may_stretch: bool = True) -> Heads:
-    """The heads as they were before RoPE, turned back by the function that their family turned them with.
-
-    YaRN and LongRoPE stretch as they turn. For a kind that does not, `may_stretch=False` saves a few kernels.
-    """
+    """The heads as they were before RoPE. `may_stretch` is as in `turn_back`."""
     assert rope is not None
-    cos, sin = rope
-    if may_stretch:
-        stretch = cos.square() + sin.square()
-        cos, sin = cos / stretch, sin / stretch
-    # As one tensor, which halves the kernels of a decoding step.
-    both = torch.cat([heads.query, heads.key], 1)
-    both, _ = heads.family.apply_rotary_pos_emb(both, both[:, :0], cos, -sin)
+    # As one tensor, which halves the kernels.
+    both = turn_back(heads.family, torch.cat([heads.query, heads.key], 1), rope, may_stretch)
     query, key = both.split([heads.query.shape[1], heads.key.shape[1]], 1)
     return dataclasses.replace(heads, query=query, key=key)
 
@@ -92,17 +87,41 @@ def intercept(attention: Any, config: HybridGDNConfig) -> None:
     attention.config = _Overlay(config.teacher_config, _attn_implementation=_INTERFACE, hybrid=config, attend=_attend)
 
 
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    """Causal attention in which the last query sees the last key. SDPA would align the first ones."""
+    output = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, is_causal=True, scale=scaling)[0]
+    return output.transpose(1, 2).contiguous()
+
+
 def softmax_attention(
-    attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
+    attention: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    continues: bool = False,
+    **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The implementation that the user chose. In place of SDPA, a single token splits the cache among a GPU's cores."""
+    """The implementation that the user chose, or a faster stand-in for SDPA.
+
+    `continues` says that the queries follow cached tokens, and that a missing mask is causal all the same.
+    """
     config = attention.config.hybrid
     implementation = config._attn_implementation
-    plain_mask = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
-    if implementation == "sdpa" and plain_mask and not attention.training and may_fuse_step(config, query[:, 0]):
-        from .attention_kernels import attend
+    scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    _, heads, length, _ = query.shape
+    if continues and mask is None:
+        return _flash_attention(query, key, value, scaling), None
+    if implementation == "sdpa" and not attention.training:
+        plain_mask = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
+        if plain_mask and may_fuse_step(config, query[:, 0]):
+            from .attention_kernels import attend
 
-        return attend(query, key, value, mask, kwargs.get("scaling") or query.shape[-1] ** -0.5), None
+            return attend(query, key, value, mask, scaling), None
+        is_subset = heads < config.num_attention_heads
+        if mask is None and is_subset and 1 < length < _WORTH_PLANNING and may_flash(config, query):
+            # A static cache is longer than its first prompt.
+            return _flash_attention(query, key[:, :, :length], value[:, :, :length], scaling), None
     function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, family_of(attention).eager_attention_forward)
     # Flash attention looks its own name up in the module's configuration.
     return function(_Overlay(attention, config=config.teacher_config), query, key, value, mask, **kwargs)

@@ -1,4 +1,6 @@
-"""Triton kernels for a kept layer's attention of a single token over its cache."""
+"""Triton kernels for the kept heads' attention of a single token over its cache."""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -10,9 +12,10 @@ except ImportError:
     raise
 
 _KEYS_AT_ONCE = 64
-# The keys are split until there are about this many programs, which fills the largest cards.
-_PROGRAMS = 512
-_MOST_SPLITS = 32
+# A core holds this many programs at once. The keys are split until they are all in use, and no further.
+_PROGRAMS_A_CORE = 3
+_MOST_SPLITS = 128
+_FEWEST_BLOCKS = 2
 
 
 @triton.jit(do_not_specialize=["length", "span", "mask_stride"])
@@ -20,11 +23,12 @@ def _attend_to_span(
     Q: tl.tensor, K: tl.tensor, V: tl.tensor, Mask: tl.tensor, Sums: tl.tensor, Masses: tl.tensor,
     q_stride: tl.tensor, row_stride: tl.tensor, head_stride: tl.tensor, mask_stride: tl.tensor,
     length: tl.tensor, span: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """All the query heads that share one key head, over one span of its keys."""
-    program, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row, head = program // KV_HEADS, program % KV_HEADS
+    row, head, split = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64), tl.program_id(1)
+    # The count of heads differs from layer to layer, and as a constant would cost a compilation each.
+    program = row * tl.num_programs(2) + head
     # A matrix product needs at least 16 rows and columns.
     g, i = tl.arange(0, triton.next_power_of_2(max(GROUP, 16))), tl.arange(0, triton.next_power_of_2(max(SIZE, 16)))
     used = (g < GROUP)[:, None] & (i < SIZE)[None, :]
@@ -67,6 +71,12 @@ def _merge_spans(
     tl.store(Output + program * SIZE + i, tl.sum(sums * shares[:, None], 0) / tl.sum(shares), i < SIZE)
 
 
+@functools.cache
+def _programs(device: torch.device) -> int:
+    cores = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 16
+    return _PROGRAMS_A_CORE * cores
+
+
 def attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Softmax attention [B, 1, H * D] of `q` [B, H, 1, D] over `keys` and `values` [B, KV, S, D].
 
@@ -77,16 +87,16 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: 
         keys, values = keys.contiguous(), values.contiguous()
     q = q if q[0].is_contiguous() else q.contiguous()
     mask = None if mask is None else mask.contiguous().expand(batch, 1, 1, -1)
-    splits = min(-(-_PROGRAMS // (batch * kv_heads)), _MOST_SPLITS)
-    span = -(-length // (splits * _KEYS_AT_ONCE)) * _KEYS_AT_ONCE
+    splits = min(max(_programs(q.device) // (batch * kv_heads), 1), _MOST_SPLITS)
+    span = max(-(-length // (splits * _KEYS_AT_ONCE)), _FEWEST_BLOCKS) * _KEYS_AT_ONCE
     splits = -(-length // span)
     sums, masses = (q.new_empty(batch * heads, splits, n, dtype=torch.float32) for n in (size, 1))
     output = q.new_empty(batch, 1, heads * size)
     strides = q.stride(0), *keys.stride()[:2], 0 if mask is None else mask.stride(0)
-    shape = kv_heads, heads // kv_heads, size, _KEYS_AT_ONCE
+    shape = heads // kv_heads, size, _KEYS_AT_ONCE
     with torch.cuda.device_of(q):
-        _attend_to_span[(batch * kv_heads, splits)](
+        _attend_to_span[batch, splits, kv_heads](
             q, keys, values, mask, sums, masses, *strides, length, span, scale, *shape, num_stages=3
         )
-        _merge_spans[(batch * heads,)](sums, masses, output, splits, size, _MOST_SPLITS, num_warps=2)
+        _merge_spans[(batch * heads,)](sums, masses, output, splits, size, _MOST_SPLITS)
     return output

@@ -12,6 +12,7 @@ from .attention import intercept
 from .configuration_hybrid_gdn import FULL, HYBRID, LINEAR, HybridGDNConfig
 from .gated_delta_net import GatedDeltaNet
 from .headwise import HeadwiseMemory
+from .masks import CONTINUES
 from .window import WindowedGatedDeltaNet
 
 
@@ -56,6 +57,8 @@ class _BlockInputs:
         masks = kwargs.pop("masks", None)
         if masks is not None:
             kwargs["attention_mask"] = masks[self.mask_type] if self.mask_type != LINEAR else None
+            if self.mask_type == FULL and CONTINUES in masks:
+                kwargs[CONTINUES] = True
         if self.has_mixer:
             # Looked up on every call, because peft and `nn.DataParallel` replace modules.
             kwargs["mixer"] = block.linear_attn

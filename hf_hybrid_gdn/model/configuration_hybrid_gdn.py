@@ -206,8 +206,8 @@ class HybridGDNConfig(PreTrainedConfig):
 
     @property
     def number_of_conv_states(self) -> int:
-        """How many rolling histories Transformers' caches hold for each GDN layer."""
-        return 1 if self.window is None else 3
+        """How many states of each kind Transformers' caches have room for in a GDN layer."""
+        return 1 if self.window is None else 2
 
     @property
     def orthogonal_share(self) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.utils import logging
 
 from .configuration_hybrid_gdn import BACKENDS, check_choice
+from .fused import triton_runs
 from .recurrence import chunked_gated_delta_rule, reference_gated_delta_rule
 
 logger = logging.get_logger("transformers.hybrid_gdn")
@@ -62,7 +63,8 @@ def _fla_by_head(
 
 
 def has_fla() -> bool:
-    return _fla_ops() is not None
+    """Whether fla's kernels can run."""
+    return triton_runs() and _fla_ops() is not None
 
 
 def fla_convolution(x: Tensor, weight: Tensor, past: Tensor | None, boundaries: Tensor | None) -> Tensor:
@@ -121,6 +123,11 @@ def _orthogonal_backend(requested: str, v: Tensor, share: float) -> tuple[str, d
     return "chunked", {"orthogonal": share, "form": "auto" if may_round else "pytorch"}
 
 
+def rollback_ends(length: int, rollback: int) -> range:
+    """After how many of a call's tokens the state is kept, so that its last `rollback` tokens can be undone."""
+    return range(max(length - rollback, 1), length + 1)
+
+
 def gated_delta_rule(
     inputs: tuple[Tensor, ...],
     state: Tensor | None,
@@ -148,7 +155,7 @@ def gated_delta_rule(
         return output, [final], backend
 
     outputs, states, start = [], [], 0
-    for end in range(max(length - rollback, 1), length + 1):
+    for end in rollback_ends(length, rollback):
         part = tuple(x[:, start:end] for x in inputs)
         output, (state,), _ = gated_delta_rule(part, state, requested, 0, orthogonal, heads_vary)
         outputs.append(output)

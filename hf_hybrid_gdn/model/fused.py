@@ -2,12 +2,15 @@
 
 import functools
 import subprocess
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import output_capturing
+from transformers.utils import logging, output_capturing
 
 from .configuration_hybrid_gdn import HybridGDNConfig
+
+logger = logging.get_logger("transformers.hybrid_gdn")
 
 LARGEST_HEAD = 128
 # Where the hooks come from that change no result: those that wire a block up, and those that Transformers leaves in
@@ -23,7 +26,8 @@ def triton_runs() -> bool:
 
         triton.runtime.driver.active.get_current_target()
     # No Triton; no GPU or no compiler; no libcuda; a compiler that cannot be started, or that fails.
-    except (ImportError, RuntimeError, AssertionError, OSError, subprocess.CalledProcessError):
+    except (ImportError, RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+        logger.warning(f"Triton cannot run here ({error}), so the GDN layers use their slower PyTorch form.")
         return False
     return True
 
@@ -41,12 +45,67 @@ def may_fuse_step(config: HybridGDNConfig, x: Tensor) -> bool:
     return x.shape[1] == 1 and not (torch.is_grad_enabled() or torch.is_autocast_enabled()) and may_fuse(config, x)
 
 
+def has_flash(device: torch.device, head_dim: int) -> bool:
+    """Whether PyTorch's own FlashAttention runs on this device, given half precision."""
+    if device.type != "cuda" or torch.version.hip or torch.compiler.is_compiling():
+        return False
+    fits = head_dim % 8 == 0 and head_dim <= LARGEST_HEAD
+    return fits and torch.backends.cuda.is_flash_attention_available() and _capability(device) >= 8
+
+
+@functools.cache
+def _capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def may_flash(config: HybridGDNConfig, x: Tensor) -> bool:
+    """Whether FlashAttention may stand in for SDPA at inference, for activations like `x`."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled() or config._attn_implementation != "sdpa":
+        return False
+    return x.dtype.itemsize == 2 and config.recurrence_backend != "reference" and has_flash(x.device, config.head_dim)
+
+
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """One stream for each purpose, since each new stream costs cuBLAS a workspace."""
+    return torch.cuda.Stream(device)
+
+
+def fork_point(x: Tensor) -> torch.cuda.Event | None:
+    """Marks where a CUDA graph that is being recorded may fork. Outside one, a second stream would cost host time."""
+    if not x.is_cuda or torch.compiler.is_compiling() or not torch.cuda.is_current_stream_capturing():
+        return None
+    return torch.cuda.current_stream(x.device).record_event()
+
+
+def run_from(fork: torch.cuda.Event | None, device: torch.device, work: Callable[[], Tensor]) -> Tensor:
+    """Do `work`, on the device beside whatever has been launched since `fork`."""
+    if fork is None:
+        return work()
+    branch = side_stream(device, "branch")
+    branch.wait_event(fork)
+    with torch.cuda.stream(branch):
+        result = work()
+    torch.cuda.current_stream(device).wait_stream(branch)
+    return result
+
+
 def is_watched(module: nn.Module) -> bool:
     """Whether a call of `module` does more than its class says: it has hooks, or is offloaded."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return "forward" in vars(module) or any(getattr(hook, "__module__", None) not in _OWN_HOOKS for hook in hooks)
+    if "forward" in vars(module):
+        return True
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if getattr(hook, "__module__", None) not in _OWN_HOOKS:
+            return True
+    return False
 
 
 def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether a kernel may read the weights of `module` rather than call it. peft, for one, wraps modules."""
     return type(module) is kind and not is_watched(module)
+
+
+@functools.cache
+def on_device(indices: tuple[int, ...], device: torch.device) -> Tensor:
+    """Copied once, by a prefill: a CUDA graph cannot record a copy from the host."""
+    return torch.tensor(indices, device=device)

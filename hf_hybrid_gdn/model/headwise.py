@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,20 +12,15 @@ from transformers import Cache
 
 from .attention import Heads, Rope
 from .configuration_hybrid_gdn import HybridGDNConfig
+from .fused import fork_point, is_plain, on_device, run_from
 from .layout import TokenLayout
 from .memory import LayerMemory
 from .mixer import Decay, FullPrecision, Role
 from .sliding import HeadMap, SlidingMixer
+from .sliding_call import in_place_pass
+from .sliding_ops import GATES, Weights, log_departed
 
-GATES = DECAY, WRITE, FAR, OUTPUT = range(4)
-# The count of departed tokens at which the far score has no term for it.
-_TYPICAL_COUNT = 1024
 _READ_EPSILON = 1e-8
-
-
-def log_departed(count: Tensor) -> Tensor:
-    """What the far score grows with: the log of how many tokens have left the window, relative to a typical count."""
-    return (count.clamp_min(1) / _TYPICAL_COUNT).log()
 
 
 class Gates(nn.Module):
@@ -86,6 +82,18 @@ class ReadNorm(nn.Module):
         return normalised * self.weight.to(read.dtype) * (2 * gate.sigmoid()).to(read.dtype)[..., None]
 
 
+_READ_BY_KERNELS = {
+    "q_map": HeadMap,
+    "k_map": HeadMap,
+    "v_map": HeadMap,
+    "norm": ReadNorm,
+    "decay_bias": Decay,
+    "write_bias": GateBias,
+    "far_bias": FarBias,
+    "output_bias": GateBias,
+}
+
+
 def _pick(states: Tensor, runs: Sequence[range], size: int = 1) -> Tensor:
     """Runs of key-value heads from `states` [B, heads, T, D], which has `size` heads for each.
 
@@ -102,10 +110,14 @@ class HeadwiseMemory(SlidingMixer):
     Every parameter has these heads' query heads as its first dimension.
     """
 
+    read_epsilon = _READ_EPSILON
+
     def __init__(self, config: HybridGDNConfig, layer_idx: int, kept: Collection[int]) -> None:
         converted = [head for head in range(config.num_key_value_heads) if head not in kept]
         super().__init__(config, layer_idx, len(converted))
         self.query_heads = [head * self.groups + member for head in converted for member in range(self.groups)]
+        self.converted, self.kept = tuple(converted), tuple(sorted(kept))
+        self.kept_query_heads = tuple(head for head in range(config.num_attention_heads) if head // self.groups in kept)
         self.runs = []
         for is_kept, heads in itertools.groupby(range(config.num_key_value_heads), kept.__contains__):
             members = list(heads)
@@ -137,10 +149,31 @@ class HeadwiseMemory(SlidingMixer):
     def _write_gate(self, b: Tensor) -> Tensor:
         return self.write_bias(b).sigmoid()
 
-    def _remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, cache: Cache | None) -> Tensor:
+    def plain_weights(self, device: torch.device) -> Weights | None:
+        parts: dict[str, Any] = self._modules
+        if not all(is_plain(parts[name], kind) for name, kind in _READ_BY_KERNELS.items()):
+            return None
+        return Weights(
+            on_device(self.converted, device),
+            parts["q_map"].weight,
+            parts["k_map"].weight,
+            parts["v_map"].weight,
+            parts["norm"].weight,
+            parts["decay_bias"].A_log,
+            parts["decay_bias"].dt_bias,
+            parts["write_bias"].bias,
+            parts["far_bias"].bias,
+            parts["far_bias"].growth,
+            parts["output_bias"].bias,
+        )
+
+    def plain_gates(self, x: Tensor) -> tuple[Tensor, None]:
+        return self.gates(x).flatten(0, 1), None
+
+    def _remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
         """The converted heads' output, [B, T, H, D]."""
         decay, write, far, output = self.gates(layout.pads_first(x)).unbind(-1)
-        branches = self.branches(decay, write, heads, rope, layout, LayerMemory(cache, self.layer_idx))
+        branches = self.branches(decay, write, heads, rope, layout, memory)
         mixed = branches.near
         if not self.config.window_only:
             limit = self.config.far_limit
@@ -149,20 +182,34 @@ class HeadwiseMemory(SlidingMixer):
             mixed = branches.joined(self.norm(branches.read, self.output_bias(output)), far_score)
         return layout.pads_back(mixed.to(heads.value.dtype))
 
+    def _attend_with_kept(self, heads: Heads, cache: Cache | None) -> Tensor:
+        """The kept heads' output, [B, T, their query heads, D]."""
+        kept = self._subset(heads, kept=True)
+        key, value = (kept.key, kept.value) if cache is None else cache.update(kept.key, kept.value, self.layer_idx)
+        batch, query_heads, length, _ = kept.query.shape
+        return heads.softmax(kept.query, key, value).reshape(batch, length, query_heads, self.head_dim)
+
     def forward(
         self, heads: Heads, x: Tensor, rope: Rope, layout: TokenLayout | None = None, cache: Cache | None = None
     ) -> Tensor:
         """What the attention module's softmax would give, [B, T, all heads, D]. `x` is that module's input."""
         layout = (layout or TokenLayout()).to(x.device)
-        remembered = self._remember(x, self._subset(heads, kept=False), rope, layout, cache)
-        if len(self.runs) == 1:
-            return remembered
+        memory = LayerMemory(cache, self.layer_idx)
+        fork = fork_point(x) if self.kept else None
+        output = in_place_pass(self, x, heads, rope, layout, memory)
+        if output is not None:
+            if self.kept:
+                # In a step, neither kind of head fills a GPU alone.
+                attended = run_from(fork, x.device, lambda: self._attend_with_kept(heads, cache))
+                output.index_copy_(2, on_device(self.kept_query_heads, x.device), attended)
+            return output
 
-        kept = self._subset(heads, kept=True)
-        key, value = (kept.key, kept.value) if cache is None else cache.update(kept.key, kept.value, self.layer_idx)
-        attended = heads.softmax(kept.query, key, value).reshape(*remembered.shape[:2], -1, self.head_dim)
+        remembered = self._remember(x, self._subset(heads, kept=False), rope, layout, memory)
+        if not self.kept:
+            return remembered
+        attended = self._attend_with_kept(heads, cache).to(remembered.dtype)
         parts = {
             side: iter(output.split([len(run) * self.groups for is_kept, run in self.runs if is_kept == side], 2))
-            for side, output in ((False, remembered), (True, attended.to(remembered.dtype)))
+            for side, output in ((False, remembered), (True, attended))
         }
         return torch.cat([next(parts[is_kept]) for is_kept, _ in self.runs], 2)

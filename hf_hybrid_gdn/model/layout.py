@@ -1,7 +1,9 @@
 """Where the pads and the document boundaries of a batch are, in the form that recurrent layers need."""
 
 import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from transformers.utils import is_tracing
 
 # A log-decay that empties the state.
 _FORGET = -1e4
+Value = TypeVar("Value")
 
 
 def take(x: Tensor, index: Tensor) -> Tensor:
@@ -80,11 +83,37 @@ class TokenLayout:
         offsets = document_offsets(self.starts).flatten()
         return torch.nn.functional.pad((offsets == 0).nonzero()[:, 0], (0, 1), value=len(offsets)).int()
 
+    @functools.cached_property
+    def _shared(self) -> dict[Hashable, Any]:
+        return {}
+
+    def shared(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What all the layers of this call need alike, made by the first that asks. A tensor is a key by identity."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def segments(self, batch: int, length: int, device: torch.device) -> Tensor:
+        """As `boundaries`, but always, and with each row's pads as one more document."""
+        if self.real is None and self.starts is None:
+            return torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device)
+
+        def find() -> Tensor:
+            is_first = self.token_index(torch.zeros(batch, 1, dtype=torch.long, device=device), length) == 0
+            is_first[:, 0] = True
+            return torch.nn.functional.pad(is_first.flatten().nonzero()[:, 0], (0, 1), value=batch * length).int()
+
+        return self.shared("segments", find)
+
     def pads_first(self, x: Tensor) -> Tensor:
         """Reorder `x` [B, T, C], with zeros for the pads."""
         if self.order is None or self.real is None:
             return x
         return take(x, self.order).masked_fill(~self.real[..., None], 0)
+
+    def pad_counts(self, like: Tensor) -> Tensor:
+        """[B, 1], for a batch like `like` [B, T]."""
+        return torch.zeros_like(like[:, :1]) if self.real is None else (~self.real).sum(1, keepdim=True)
 
     def pads_back(self, x: Tensor) -> Tensor:
         return x if self.order is None else take(x, self.order.argsort(dim=1))
@@ -94,7 +123,7 @@ class TokenLayout:
         stream = torch.cat([history, new], 1)
         if self.real is None:
             return stream
-        pads = (~self.real).sum(1, keepdim=True)
+        pads = self.pad_counts(self.real)
         positions = torch.arange(stream.shape[1], device=stream.device)
         return take(
             stream, torch.where(positions < history.shape[1] + pads, (positions - pads).clamp_min(0), positions)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache
 from transformers.masking_utils import (
     create_causal_mask,
     create_sliding_window_causal_mask,
@@ -14,8 +14,10 @@ from transformers.utils import is_tracing
 from transformers.utils.generic import is_flash_attention_requested
 
 from .configuration_hybrid_gdn import FULL, HYBRID, LINEAR, SLIDING, HybridGDNConfig
+from .fused import may_flash
 from .layout import TokenLayout, document_offsets, find_document_starts
 
+CONTINUES = "continues"
 _BUILDERS = {FULL: create_causal_mask, SLIDING: create_sliding_window_causal_mask}
 
 
@@ -31,6 +33,13 @@ def _real_tokens(mask: Tensor | None, positions: Tensor) -> Tensor | None:
     mask = mask.to(positions.device, torch.bool)
     real = mask if mask.shape[1] == len(positions) else mask[:, positions]
     return real if is_tracing(real) or not real.all() else None
+
+
+def _continues_plainly(config: HybridGDNConfig, embeds: Tensor, mask: Tensor | None, cache: Cache | None) -> bool:
+    """Whether several tokens follow those in a growing cache, with no pads anywhere."""
+    if embeds.shape[1] == 1 or type(cache) is not DynamicCache or not may_flash(config, embeds):
+        return False
+    return bool(cache.get_seq_length() > 0) and (mask is None or (mask.ndim == 2 and bool(mask.all())))
 
 
 def prepare_masks(
@@ -73,7 +82,13 @@ def prepare_masks(
         arguments = {"attention_mask": None, "cache": None, "position_ids": offsets}
     elif starts is not None:
         arguments["and_mask_function"] = packed_sequence_mask_function(starts.cumsum(1))
-    masks = {kind: build(config, embeds, **arguments) for kind, build in _BUILDERS.items() if kind in layer_types}
+    masks: dict[str, Any] = {}
+    if _continues_plainly(config, embeds, attention_mask, cache):
+        # A mask would have a row for each new token and a column for each cached one, and would rule flash out.
+        masks = {FULL: None, CONTINUES: True}
+    for kind, build in _BUILDERS.items():
+        if kind in layer_types and kind not in masks:
+            masks[kind] = build(config, embeds, **arguments)
     return masks, TokenLayout.of(real, starts), position_ids
 
 

@@ -9,6 +9,8 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from .configuration_hybrid_gdn import HYBRID, LINEAR, HybridGDNConfig
 from .layout import TokenLayout
 
+_RINGS = 1
+
 
 def fit_cache(cache: Cache, config: HybridGDNConfig) -> None:
     """Give a bare `DynamicCache()` this model's layers, and refuse a cache that cannot hold a recurrent state."""
@@ -25,7 +27,7 @@ def fit_cache(cache: Cache, config: HybridGDNConfig) -> None:
 
 
 class LayerMemory:
-    """What one layer remembers between calls: a recurrent state and rolling histories in numbered slots.
+    """What one layer remembers between calls: a recurrent state, a rolling history and, with a window, its rings.
 
     Without a cache it starts empty and keeps nothing. Every call must append its tokens to slot 0, which is how
     the cache counts them and knows that the state is valid.
@@ -34,6 +36,10 @@ class LayerMemory:
     def __init__(self, cache: Cache | None, layer_idx: int) -> None:
         self.cache, self.layer_idx = cache, layer_idx
         state = None if cache is None else cache.get_recurrent_state(layer_idx)
+        # The rings are a second recurrent state, so that the cache reorders and crops them with the first.
+        self.rings: Tensor | None = None
+        if cache is not None and state is not None:
+            self.rings = cache.layers[layer_idx].recurrent_states.get(_RINGS)
         # The cache overwrites its tensor in place, and the backward pass needs the old value.
         self.state = state.clone() if state is not None and torch.is_grad_enabled() else state
         self.rollback: int = 0 if cache is None else cache.get_recurrent_states_to_keep(layer_idx)
@@ -72,5 +78,17 @@ class LayerMemory:
         return stream
 
     def store(self, states: list[Tensor]) -> None:
+        """The last is the final state, and those before it undo the call's last tokens one by one."""
         if self.cache is not None:
             self.cache.update_recurrent_state(states, self.layer_idx)
+
+    def store_rings(self, rings: list[Tensor]) -> None:
+        if self.cache is not None:
+            self.cache.update_recurrent_state(rings, self.layer_idx, _RINGS)
+
+    def start(self, state: Tensor, rings: Tensor) -> None:
+        """Begin with these, and hold the tensors that kernels may then change in place."""
+        if self.cache is not None:
+            state = self.cache.update_recurrent_state(state, self.layer_idx)
+            rings = self.cache.update_recurrent_state(rings, self.layer_idx, _RINGS)
+        self.state, self.rings = state, rings

@@ -16,8 +16,10 @@ from transformers import (
     GenerationConfig,
     GenerationMixin,
     PreTrainedModel,
+    StaticCache,
 )
 from transformers import initialization as init
+from transformers.generation import GenerationMode
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import cached_file, can_return_tuple
@@ -33,7 +35,7 @@ from .memory import fit_cache
 from .memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
 from .mixer import RecurrentMixer
 from .package import package_module
-from .replay import StepReplay, can_replay
+from .replay import StepReplay, can_replay, is_worth_replaying
 from .version_1 import accepts_objective
 from .window_attention import soft_capped
 
@@ -46,6 +48,7 @@ _AUTO_MAP = {
     "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
     "AutoModelForCausalLM": "modeling_hybrid_gdn.HybridGDNForCausalLM",
 }
+_ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
@@ -355,6 +358,23 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         if compile_config is None and can_replay(self):
             return StepReplay(self)
         return super().get_compiled_call(compile_config)
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        generation_mode: GenerationMode,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        rows = batch_size * generation_config.num_return_sequences
+        is_plain = model_kwargs.get("cache") is None and generation_mode in _ONE_TOKEN_A_STEP
+        if is_plain and is_worth_replaying(self, generation_config, rows, max_cache_length):
+            model_kwargs["cache"] = StaticCache(config=self.config, max_cache_len=max_cache_length)
+        else:
+            super()._prepare_cache_for_generation(
+                generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
+            )
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def prepare_inputs_for_generation(

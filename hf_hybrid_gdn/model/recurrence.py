@@ -27,7 +27,7 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _unit(x: Tensor, length: float = 1.0) -> Tensor:
+def unit_length(x: Tensor, length: float = 1.0) -> Tensor:
     """Scale to `length`, with the epsilon that fla's kernels and Qwen3.5 use."""
     width = x.shape[-1]
     return F.rms_norm(x, (width,), x.new_full((width,), length * width**-0.5), 1e-6 / width)
@@ -39,7 +39,7 @@ def reference_gated_delta_rule(
     """One token at a time."""
     dtype = v.dtype
     q, k, v, g, beta = map(widened, (q, k, v, g, beta))
-    q, k = _unit(q, q.shape[-1] ** -0.5), _unit(k)
+    q, k = unit_length(q, q.shape[-1] ** -0.5), unit_length(k)
     if state is None:
         state = v.new_zeros(k.shape[0], *k.shape[2:], v.shape[-1])
     outputs = []
@@ -80,7 +80,7 @@ def chunked_gated_delta_rule(
         return torch.cat(outputs, 1), cast(Tensor, state)
     with torch.autocast(q.device.type, enabled=False):
         q, k, v, g, beta = (to_chunks(x, size) for x in (q, k, v, g[..., None], beta[..., None]))
-        q, k = _unit(q, width**-0.5), _unit(k)
+        q, k = unit_length(q, width**-0.5), unit_length(k)
         between, from_start, to_end = decays(g)
 
         # A token writes u - w S, where S is the state at the start of its chunk.

@@ -1,19 +1,21 @@
 """Decodes from a static cache by replaying one recorded step, so that Python launches no kernels."""
 
-import functools
 import threading
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .configuration_hybrid_gdn import SLIDING
-from .fused import is_watched, may_fuse
+from .fused import is_watched, may_fuse, side_stream
 
 _RECORDING = threading.Lock()
+# Recording takes as long as a few steps.
+_FEWEST_TOKENS = 16
+_SHARE_OF_FREE_MEMORY = 0.25
 
 
 def has_experts(model: nn.Module) -> bool:
@@ -37,10 +39,27 @@ def can_replay(model: PreTrainedModel) -> bool:
     )
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Graphs cannot be recorded on the default stream, and each new stream costs cuBLAS a workspace."""
-    return torch.cuda.Stream(device)
+def is_worth_replaying(model: PreTrainedModel, generation: GenerationConfig, rows: int, length: int) -> bool:
+    """Whether a head-wise student that was given no cache should take a static one for `rows` of `length` tokens.
+
+    A graph takes a fraction of the time that Python needs to launch a step, and an eighth of a cache is cheap to
+    reserve. It is not done if the caller has any say in the cache, or would get it back.
+    """
+    config = model.config
+    has_a_say = (
+        generation.cache_implementation is not None
+        or generation.use_cache is False
+        or generation.return_dict_in_generate
+        or generation.is_assistant
+        or generation.prefill_chunk_size
+        or generation.disable_compile
+        or generation.compile_config is not None
+    )
+    is_short = (generation.max_new_tokens or length) < _FEWEST_TOKENS
+    if config.kept_heads is None or has_a_say or is_short or not can_replay(model):
+        return False
+    reserved = rows * length * len(config.kept_heads) * 2 * config.head_dim * model.dtype.itemsize
+    return reserved < _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(model.device)[0]
 
 
 def _addresses(cache: Cache) -> list[int]:
@@ -48,7 +67,7 @@ def _addresses(cache: Cache) -> list[int]:
     tensors: list[Any] = []
     for layer in cache.layers:
         if hasattr(layer, "conv_states"):
-            tensors += [*layer.conv_states.values(), layer.recurrent_states[0]]
+            tensors += [*layer.conv_states.values(), *layer.recurrent_states.values()]
         if hasattr(layer, "keys"):
             tensors += [layer.keys, layer.values]
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -62,7 +81,9 @@ class StepReplay:
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.stream = model, _side_stream(model.device)
+        self.model = model
+        # Graphs cannot be recorded on the default stream.
+        self.stream = side_stream(model.device, "recording")
         self.signature: Any = None
         self.graph: torch.cuda.CUDAGraph | None = None
 

@@ -1,5 +1,6 @@
 """A sliding window of exact attention, and a GDN state that takes each token as it leaves."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor, nn
 
 from .attention import Heads, Rope, undo_rope
 from .configuration_hybrid_gdn import HybridGDNConfig
+from .dispatch import rollback_ends
 from .layout import TokenLayout, take
 from .memory import LayerMemory
 from .mixer import RecurrentMixer, Role
 from .recurrence import widened
+from .ring import Ring, entry_width
+from .sliding_ops import Weights
 from .window_attention import MASKED, window_attention
-
-_SEEN_SLOT, _SINK_SLOT = 1, 2
 
 
 class HeadMap(nn.Module):
@@ -27,7 +29,8 @@ class HeadMap(nn.Module):
         return {"weight": torch.eye(self.weight.shape[-1]).expand_as(self.weight)}
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.einsum("bthd,hed->bthe", x, self.weight)
+        """[B, T, heads, D] -> [B, T, H, D]. With fewer heads than maps, each serves a group of them."""
+        return torch.einsum("btkd,kged->btkge", x, self.weight.unflatten(0, (x.shape[2], -1))).flatten(2, 3)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class SlidingMixer(RecurrentMixer):
     q_map: HeadMap
     k_map: HeadMap
     v_map: HeadMap
+    read_epsilon: float
 
     def __init__(self, config: HybridGDNConfig, layer_idx: int, key_value_heads: int) -> None:
         groups = config.num_attention_heads // config.num_key_value_heads
@@ -66,6 +70,8 @@ class SlidingMixer(RecurrentMixer):
         self.groups = groups
         self.window = config.window
         self.sinks = config.window_sinks
+        self.ring = Ring(self.window, self.sinks)
+        self.ring_shape = key_value_heads, self.ring.places, entry_width(self.head_dim, groups)
         self.has_rope = layer_idx not in (config.layers_without_rope or ())
         self.rope_may_stretch = not config.rope_types <= {"default", "linear", "dynamic", "llama3"}
         self.roles |= dict.fromkeys(("q_map.weight", "k_map.weight", "v_map.weight"), Role.HEAD_MAP)
@@ -73,27 +79,37 @@ class SlidingMixer(RecurrentMixer):
     def _write_gate(self, b: Tensor) -> Tensor:
         return widened(b).sigmoid()
 
-    def cache_bytes(self, itemsize: int) -> int:
-        width = self.heads // self.groups * self.head_dim
-        # Each recent token has its key with and without RoPE, its value and its write gates.
-        numbers = self.window * (3 * width + self.heads) + self.sinks * 2 * width
-        return super().cache_bytes(itemsize) + itemsize * numbers + torch.long.itemsize
+    def plain_weights(self, device: torch.device) -> Weights | None:
+        """The parameters for `sliding_ops`, or None if a module that holds some must be called."""
+        raise NotImplementedError
 
-    def _sinks(self, entries: Tensor, index: Tensor, layout: TokenLayout, memory: LayerMemory) -> Tensor:
-        """The first entries of each token's document, [B, T or 1, S, C], from `entries` [B, T, C] or the cache."""
-        batch, length, channels = entries.shape
+    def plain_gates(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The `gates` and `channel_gates` of `sliding_ops.Tokens`, for the input `x` [B, T, hidden]."""
+        raise NotImplementedError
+
+    def cache_bytes(self, itemsize: int) -> int:
+        return super().cache_bytes(itemsize) + itemsize * math.prod(self.ring_shape) + torch.long.itemsize
+
+    def empty_rings(self, like: Tensor, batch: int) -> Tensor:
+        return like.new_zeros(batch, *self.ring_shape)
+
+    def empty_states(self, like: Tensor, batch: int) -> Tensor:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        return like.new_zeros(batch, self.heads, self.head_dim, self.head_dim, dtype=dtype)
+
+    def _keys_and_values(self, entries: Tensor) -> Tensor:
+        """[..., KV, C] -> [..., 2, KV, D]."""
+        return entries[..., : 2 * self.head_dim].unflatten(-1, (2, -1)).transpose(-3, -2)
+
+    def _sinks(self, entries: Tensor, rings: Tensor, index: Tensor, layout: TokenLayout) -> Tensor:
+        """The first entries of each token's document, [B, T or 1, S, KV, C], from `entries` or else the rings."""
+        length, width = entries.shape[1], 2 * self.head_dim
         first = torch.arange(length, device=index.device) - index
         first = first if layout.starts is not None else first[:, -1:]
         positions = first[..., None] + torch.arange(self.sinks, device=index.device)
-        sinks = take(entries, positions.clamp(0, length - 1).flatten(1)).unflatten(1, (-1, self.sinks))
-        if memory.cache is None:
-            return sinks
-        stored = memory.history(_SINK_SLOT, 1, entries.new_empty(batch, 0, self.sinks * channels))
-        pads = 0 if layout.real is None else (~layout.real).sum(1)[:, None, None]
-        sinks = torch.where((positions >= pads)[..., None], sinks, stored.unflatten(2, (self.sinks, channels)))
-        # One copy for each token that may be rolled back. Sinks past the rolled-back count are never read.
-        memory.append(_SINK_SLOT, 1, sinks[:, -1:].flatten(2).expand(-1, min(length, memory.rollback + 1), -1))
-        return sinks
+        new = take(entries[..., :width], positions.clamp(0, length - 1).flatten(1)).unflatten(1, (-1, self.sinks))
+        stored = rings[:, None, :, : self.sinks, :width].transpose(2, 3)
+        return torch.where((positions >= layout.pad_counts(index)[..., None])[..., None, None], new, stored)
 
     def branches(
         self, a: Tensor, b: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory
@@ -102,38 +118,35 @@ class SlidingMixer(RecurrentMixer):
         batch, length, _ = a.shape
         plain = undo_rope(heads, rope, self.rope_may_stretch) if self.has_rope else heads
         query, key, value, plain_query, plain_key = (
-            layout.pads_first(states.transpose(1, 2).flatten(2))
+            self.split_heads(layout.pads_first(states.transpose(1, 2).flatten(2)))
             for states in (heads.query, heads.key, heads.value, plain.query, plain.key)
         )
+        parts = key, value, plain_key, b.unflatten(-1, (-1, self.groups))
+        entries = torch.cat([part.to(value.dtype) for part in parts], -1)
 
-        one_document = memory.stored(0) is None and layout.real is None and layout.starts is None
-        seen = memory.history(_SEEN_SLOT, 1, a.new_empty(batch, 0, 1, dtype=torch.long))[:, 0]
+        seen = memory.history(0, 1, a.new_empty(batch, 0, 1, dtype=torch.long))[:, 0]
         index = layout.token_index(seen, length)
-        memory.append(_SEEN_SLOT, 1, index[..., None] + 1)
+        memory.append(0, 1, index[..., None] + 1)
+        rings = self.empty_rings(value, batch) if memory.rings is None else memory.rings.to(value.dtype)
+        stream = layout.join(self.ring.recent(rings, seen)[..., : entries.shape[-1]], entries)
+        sinks = self._sinks(entries, rings, index, layout)
+        if memory.cache is not None:
+            pads, ends = layout.pad_counts(index), rollback_ends(length, memory.rollback)
+            memory.store_rings([self.ring.advanced(rings, entries[:, :n], index[:, n - 1 : n], pads) for n in ends])
 
-        entries = torch.cat([key.to(value.dtype), value], -1)
-        stream = torch.cat([entries, plain_key.to(value.dtype), b.to(value.dtype)], -1)
-        stream = memory.extend(self.window, stream, layout)
-        recent, old_key, old_b = stream.split([entries.shape[-1], value.shape[-1], self.heads], -1)
-        recent = recent.unflatten(-1, (2, -1, self.head_dim))
-        sinks = self._sinks(entries, index, layout, memory).unflatten(-1, (2, -1, self.head_dim))
+        may_flash = memory.rings is None and self.config.recurrence_backend != "reference"
         near, log_mass = window_attention(
-            self.split_heads(query),
-            recent,
-            sinks,
+            query,
+            self._keys_and_values(stream),
+            self._keys_and_values(sinks),
             index,
             heads.scaling,
             heads.softcap,
-            may_flash=one_document and self.config.recurrence_backend != "reference",
+            layout if may_flash else None,
         )
 
-        def leaving(states: Tensor) -> Tensor:
-            return states[:, :length, :, None].expand(-1, -1, -1, self.groups, -1).flatten(2, 3)
-
+        _, old_value, old_key, old_b = stream[:, :length].split([part.shape[-1] for part in parts], -1)
         departed = index[..., None] - (self.window + self.sinks - 1)
-        far_query = self.q_map(self.split_heads(plain_query))
-        far_key = self.k_map(leaving(self.split_heads(old_key)))
-        far_value = self.v_map(leaving(recent[:, :, 1]))
-        beta = self._write_gate(old_b[:, :length]) * (departed > 0)
-        read = self.recur(a, far_query, far_key, far_value, beta, layout, memory)
+        beta = self._write_gate(old_b.flatten(2)) * (departed > 0)
+        read = self.recur(a, self.q_map(plain_query), self.k_map(old_key), self.v_map(old_value), beta, layout, memory)
         return Branches(near, log_mass.masked_fill(departed <= 0, -MASKED), read, departed)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .sliding_tiles import softplus
+
 try:  # remote code may not import an optional package outside `try`
     import triton
     import triton.language as tl
@@ -59,10 +61,7 @@ def _step(
     k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
 
     a = tl.load(A + program).to(tl.float32) + tl.load(Dt_bias + head).to(tl.float32)
-    small = tl.exp(-tl.abs(a))
-    # A series for log(1 + small), where the sum would lose a slow head's digits.
-    softplus = tl.maximum(a, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    state *= tl.exp(-tl.exp(tl.load(A_log + head).to(tl.float32)) * softplus)
+    state *= tl.exp(-tl.exp(tl.load(A_log + head).to(tl.float32)) * softplus(a))
     written = tl.sigmoid(tl.load(B + program).to(tl.float32)) * (v - tl.sum(state * k[:, None], 0))
     state += k[:, None] * written[None, :]
     tl.store(cells, state, inside)

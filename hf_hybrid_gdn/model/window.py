@@ -2,16 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache
 
 from .adoption import Adopter
 from .attention import Heads, Rope, output_projection
 from .configuration_hybrid_gdn import HybridGDNConfig
+from .fused import is_plain, on_device
 from .layout import TokenLayout
 from .memory import LayerMemory
-from .mixer import ProjectedGates, Role
+from .mixer import Decay, GatedRMSNorm, ProjectedGates, Role
 from .sliding import HeadMap, SlidingMixer
+from .sliding_call import in_place_pass
+from .sliding_ops import Weights
+
+_READ_BY_KERNELS = {"q_map": HeadMap, "k_map": HeadMap, "v_map": HeadMap, "norm": GatedRMSNorm, "decay_bias": Decay}
 
 
 class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
@@ -28,6 +34,7 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
     def __init__(self, config: HybridGDNConfig, layer_idx: int, attention: nn.Module) -> None:
         super().__init__(config, layer_idx, config.num_key_value_heads)
         self.add_gates()
+        self.read_epsilon = self.norm.eps
 
         output_weight = output_projection(attention).weight
         for name, parameter in attention.named_parameters():
@@ -45,6 +52,19 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
         self.far_proj = nn.Linear(config.hidden_size, self.heads)
         self.roles |= {"far_proj.weight": Role.GATE, "far_proj.bias": Role.GATE_BIAS}
 
+    def plain_weights(self, device: torch.device) -> Weights | None:
+        if not all(is_plain(getattr(self, name), kind) for name, kind in _READ_BY_KERNELS.items()):
+            return None
+        heads = on_device(tuple(range(self.heads // self.groups)), device)
+        maps = self.q_map.weight, self.k_map.weight, self.v_map.weight
+        return Weights(heads, *maps, self.norm.weight, self.decay_bias.A_log, self.decay_bias.dt_bias)
+
+    def plain_gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        far = self.far_proj(x)
+        # The last stands for the output gate, which here has a value for each channel.
+        gates = torch.stack([self.a_proj(x), self.b_proj(x), far, far], -1)
+        return gates.flatten(0, 1), self.split_heads(self.g_proj(x)).flatten(0, 1)
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -57,8 +77,10 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
         tokens = (layout or TokenLayout()).to(hidden_states.device)
 
         def attend(heads: Heads) -> Tensor:
-            x = tokens.pads_first(hidden_states)
             memory = LayerMemory(cache, self.layer_idx)
+            if (output := in_place_pass(self, hidden_states, heads, position_embeddings, tokens, memory)) is not None:
+                return output
+            x = tokens.pads_first(hidden_states)
             branches = self.branches(self.a_proj(x), self.b_proj(x), heads, position_embeddings, tokens, memory)
             mixed = branches.near
             if not self.config.window_only:

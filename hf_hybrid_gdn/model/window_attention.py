@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .attention import Heads
 from .chunks import CHUNK
+from .fused import has_flash
+from .layout import TokenLayout
 from .recurrence import widened
 
 MASKED = -1e30
@@ -60,12 +62,13 @@ def _in_blocks(q: Tensor, recent: Tensor, index: Tensor, softcap: float | None) 
 
 
 class _FlashWindow(torch.autograd.Function):
-    """The window's output and log-mass from PyTorch's own FlashAttention, for rows that are one document each."""
+    """The window's output and log-mass from PyTorch's own FlashAttention, for documents that begin at `starts`."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, window: int, scaling: float) -> tuple[Tensor, Tensor]:
-        batch, length = q.shape[:2]
-        starts = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=q.device)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, window: int, scaling: float
+    ) -> tuple[Tensor, Tensor]:
+        length = q.shape[1]
         rows = [x.flatten(0, 1).contiguous() for x in (q, k, v)]
         ctx.arguments = starts, starts, length, length, 0.0, True
         ctx.options = {"scale": scaling, "window_size_left": window - 1, "window_size_right": 0}
@@ -87,18 +90,7 @@ class _FlashWindow(torch.autograd.Function):
         gradients = torch.ops.aten._flash_attention_backward(
             pull.flatten(0, 1).contiguous(), *rows, shifted, log_mass, *ctx.arguments, *ctx.random_state, **ctx.options
         )
-        return *(gradient.unflatten(0, pull.shape[:2]) for gradient in gradients), None, None
-
-
-def _flash_runs(q: Tensor, recent: Tensor) -> bool:
-    if not q.is_cuda or torch.version.hip or torch.compiler.is_compiling():
-        return False
-    fits = recent.dtype.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128 and q.shape[1] > 1
-    return (
-        fits
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(q.device)[0] >= 8
-    )
+        return *(gradient.unflatten(0, pull.shape[:2]) for gradient in gradients), None, None, None
 
 
 def window_attention(
@@ -108,7 +100,7 @@ def window_attention(
     index: Tensor,
     scaling: float,
     softcap: float | None = None,
-    may_flash: bool = False,
+    layout: TokenLayout | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Softmax attention over each token's window and sinks, in time and memory linear in T.
 
@@ -118,7 +110,7 @@ def window_attention(
         sinks: [B, T or 1, S, 2, KV, D]: the same for the first S tokens of each token's document.
         index: [B, T], each token's index in its document.
         scaling, softcap: The teacher's factor on the scores, and its bound on them.
-        may_flash: Each row is one whole document, so FlashAttention can take the window.
+        layout: Given if no document began before the call, so that FlashAttention can take the window.
 
     Returns:
         The output [B, T, H, D] and the log of the softmax's denominator [B, T, H], in at least fp32.
@@ -127,8 +119,11 @@ def window_attention(
     grouped = (recent.shape[3], -1)
     with torch.autocast(q.device.type, enabled=False):
         scaled = (widened(q) * scaling).unflatten(2, grouped)
-        if may_flash and softcap is None and _flash_runs(q, recent):
-            output, log_mass = _FlashWindow.apply(q.to(recent.dtype), *recent[:, window:].unbind(2), window, scaling)
+        fits = softcap is None and recent.dtype.itemsize == 2 and q.shape[1] > 1
+        if layout is not None and fits and has_flash(q.device, q.shape[-1]):
+            keys, values = recent[:, window:].unbind(2)
+            starts = layout.segments(len(q), q.shape[1], q.device)
+            output, log_mass = _FlashWindow.apply(q.to(recent.dtype), keys, values, starts, window, scaling)
             output, log_mass = output.unflatten(2, grouped), log_mass.unflatten(2, grouped)[..., None]
         else:
             output, log_mass = _in_blocks(scaled, recent, index, softcap)

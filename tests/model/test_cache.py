@@ -145,5 +145,6 @@ def test_a_thousand_bf16_steps_stay_near_one_prefill(kind):
     stepped, prefill = in_pieces(model, ids, 1, cache).float(), model(ids)
     state, expected = cache.get_recurrent_state(0), prefill.cache.get_recurrent_state(0)
     assert state.dtype == torch.float32
-    assert (state - expected).norm() < 0.003 * expected.norm()
+    # A prefill rounds the keys and values that it writes to bf16, once, and a step need not.
+    assert (state - expected).norm() < 2**-8 * expected.norm()
     assert (stepped - prefill.logits).norm() < 0.02 * stepped.norm()

@@ -37,7 +37,7 @@ def test_work_is_linear_and_the_cache_constant(kind):
         with LargestTensor() as mode:
             layer = model(tiny.tokens(1, length)).cache.layers[0]
         largest.append(mode.size)
-        stored = [*layer.conv_states.values(), layer.recurrent_states[0]]
-        cached.append(sum(tensor.untyped_storage().nbytes() for tensor in stored))
+        stored = [*layer.conv_states.values(), *layer.recurrent_states.values()]
+        cached.append(sum(tensor.untyped_storage().nbytes() for tensor in stored if tensor is not None))
     assert largest[1] <= 4.1 * largest[0]
     assert cached[0] == cached[1]

@@ -10,10 +10,11 @@ from ...model import HybridGDNConfig
 from ...model.attention import output_projection
 from ...model.blocks import make_mixer
 from ...model.gated_delta_net import GatedDeltaNet
-from ...model.headwise import DECAY, HeadwiseMemory
+from ...model.headwise import HeadwiseMemory
 from ...model.layout import TokenLayout
 from ...model.memory import LayerMemory
 from ...model.mixer import Role
+from ...model.sliding_ops import DECAY
 from ...model.window import WindowedGatedDeltaNet
 from ...teachers.capture import Capture
 from ...teachers.wrapping import placed

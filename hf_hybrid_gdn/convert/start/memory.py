@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ...model import HybridGDNConfig
 from ...model.attention import Heads
-from ...model.headwise import DECAY, FAR, WRITE, HeadwiseMemory, log_departed
+from ...model.headwise import HeadwiseMemory
 from ...model.layout import TokenLayout
 from ...model.memory import LayerMemory
+from ...model.sliding_ops import DECAY, FAR, WRITE, log_departed
 from ...model.window_attention import attention_scores
 from ...teachers.capture import Capture
 from ...training.rates import rms
