@@ -1,13 +1,17 @@
 """Loads a student by name, and says so plainly when the name is something else."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoTokenizer, PreTrainedConfig
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from .model import HybridGDNConfig, HybridGDNForCausalLM
+from .model.saved_files import optional_file
 
 _ADVICE = "Give a Hub model id or a saved model's folder."
 
@@ -45,3 +49,56 @@ def student_config(name: str | os.PathLike) -> HybridGDNConfig:
 def load_student(name: str | os.PathLike, **options: Any) -> HybridGDNForCausalLM:
     student_config(name)
     return HybridGDNForCausalLM.from_pretrained(name, use_safetensors=True, **options)
+
+
+def find_tokenizer(name_or_path: str | os.PathLike | None, **hub: Any) -> Any:
+    """The tokenizer saved with a model, or None."""
+    if not name_or_path:
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, **hub)
+    except (OSError, ValueError):
+        return None
+    # From a folder without tokenizer files, some families build a tokenizer that knows only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def student_tokenizer(student: Any) -> Any:
+    """The student's own, or else its teacher's, since a merged adapter is often saved without one. Or None."""
+    config = student.config
+    return (
+        student.teacher_tokenizer
+        or find_tokenizer(student.name_or_path)
+        or find_tokenizer(config.teacher_name_or_path, revision=config.teacher_revision)
+    )
+
+
+def adapter_base(name: str | os.PathLike) -> str | None:
+    """The model that `name` is a peft adapter for, or None if it is not an adapter."""
+    path = optional_file(name, ADAPTER_CONFIG_NAME, {})
+    if path is None:
+        return None
+    base = json.loads(Path(path).read_text(encoding="utf-8")).get("base_model_name_or_path")
+    if not base:
+        raise ValueError(f"The adapter {name} does not name its model. Set base_model_name_or_path in {path}.")
+    return base
+
+
+def load_merged_student(name: str | os.PathLike, **options: Any) -> HybridGDNForCausalLM:
+    """A student with its `teacher_tokenizer`. If `name` is an adapter, it is merged into the student that it names."""
+    base = adapter_base(name)
+    student = load_student(base or name, **options)
+    if base is not None:
+        from peft import PeftModel
+
+        if optional_file(name, ADAPTER_SAFE_WEIGHTS_NAME, {}) is None:
+            raise FileNotFoundError(f"{name} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Save the adapter as safetensors.")
+        adapted = PeftModel.from_pretrained(student, os.fspath(name))
+        if adapted.active_peft_config.is_prompt_learning:
+            raise ValueError(f"{name} holds a learnt prompt, which cannot be merged. Train a LoRA adapter instead.")
+        student = adapted.merge_and_unload(safe_merge=True)
+        student.conversion_report = (student.conversion_report or {}) | {"merged_adapter": True}
+        # Fine-tuning may have given it a chat template or new tokens.
+        student.teacher_tokenizer = find_tokenizer(name)
+    student.teacher_tokenizer = student_tokenizer(student)
+    return student

@@ -121,11 +121,12 @@ def _conversion_bytes(
 
 
 def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
-    obstacle = qwen3_5.obstacle(config, dtype)
-    return {
-        "Transformers": None,
-        "vLLM, llama.cpp and other engines, after `hybrid-gdn export`": obstacle and f"no, because {obstacle}.",
+    obstacles = {
+        "Transformers, `hybrid-gdn serve` and vLLM": None,
+        "llama.cpp, after `hybrid-gdn export` to a .gguf file": gguf_file.obstacle(config),
+        "Other engines, after `hybrid-gdn export` to a folder": qwen3_5.obstacle(config, dtype),
     }
+    return {engine: obstacle and f"no, because {obstacle}." for engine, obstacle in obstacles.items()}
 
 
 def plan(

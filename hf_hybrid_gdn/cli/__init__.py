@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..version import __version__
-from . import convert, distill, evaluate, plan, publish, recall
+from . import convert, distill, evaluate, plan, publish, recall, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -30,6 +30,7 @@ for command in (
     convert.convert,
     evaluate.evaluate,
     distill.distill,
+    serve.serve,
     publish.export,
     publish.push,
     recall.recall,

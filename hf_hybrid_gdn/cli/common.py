@@ -19,7 +19,7 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _USER_ERRORS = (
-    *(ValueError, TypeError, OSError, FloatingPointError),
+    *(ValueError, TypeError, OSError, FloatingPointError, ModuleNotFoundError),
     *(SafetensorError, StrictDataclassError, torch.OutOfMemoryError),
 )
 # The panels of the help.

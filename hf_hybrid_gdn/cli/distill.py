@@ -10,10 +10,10 @@ import typer
 from ..capacity import resolve_device
 from ..data.sources import source_files
 from ..distill.teacher import recorded_teacher
+from ..identity import identity
 from ..loading import load_student
 from ..outputs import check_free
 from ..publish.hub import check_destination
-from ..training.workspace import identity
 from .common import (
     Column,
     Debug,
@@ -132,7 +132,7 @@ def distill(
             model = load_student(student, dtype=torch.float32 if on_cpu else "auto")
             teacher = teacher or recorded_teacher(model.config)
             inputs = [teacher, source, [(os.fspath(path), path.stat().st_size) for path in source_files(source)]]
-            run = identity(options | {"inputs": inputs, "ranks": args.world_size}, model.state_dict(), None)
+            run = identity(options | {"inputs": inputs, "ranks": args.world_size}, model.state_dict())
             args.output_dir = str(folder / run)
             trainer = HybridDistillationTrainer(model, args, train_dataset=source, teacher=teacher)
             if (checkpoint := last_whole_checkpoint(args.output_dir)) is not None and is_first_rank():

@@ -11,19 +11,21 @@ from .finish import push_folder
 
 
 def export(
-    model: Annotated[str, typer.Argument(help="Hub id or folder of a student.")],
-    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="as saved")] = None,
+    model: Annotated[str, typer.Argument(help="Hub id or folder of a student, or of an adapter for one.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder, or a new file NAME.gguf.")],
+    dtype: Annotated[
+        str | None, typer.Option(help="f32, bf16, f16 or, for GGUF, q8_0.", show_default="as saved")
+    ] = None,
     tolerance: Annotated[
-        float | None, typer.Option(help="The largest relative error of the logits.", show_default="0.001; half: 0.05")
+        float | None, typer.Option(help="The largest relative error of the logits.", show_default="by precision")
     ] = None,
     debug: Debug = False,
 ) -> None:
-    """Write MODEL as stock qwen3_5_text, which loads with no code of ours."""
+    """Write MODEL as stock qwen3_5_text or as GGUF, which run with no code of ours."""
     with plain_errors(debug):
         result = export_model(model, out, dtype=dtype, tolerance=tolerance)
         console.print(
-            f"Exported to {out}. Read back, its logits differ from the student's by {result.error:.1e} of their "
+            f"Exported to {out}. Its logits differ from the student's by {result.error:.1e} of their "
             f"spread (tolerance {result.tolerance:g}), and the KL is {result.kl:.1e}."
         )
 

@@ -13,17 +13,19 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from ..capacity import device_name, resolve_device, resolve_dtype
 from ..data.overlap import fingerprint
+from ..identity import identity, weights_mark
+from ..loading import find_tokenizer
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.configuration_hybrid_gdn import check_choice
 from ..model.headwise import HeadwiseMemory
-from ..teachers.loading import Source, find_tokenizer, is_finite, load_teacher, parts_left_out, teacher_config
+from ..teachers.loading import Source, is_finite, load_teacher, parts_left_out, teacher_config
 from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity, wrappable_config
 from ..teachers.teacher import Teacher
 from ..teachers.wrapping import assemble, hybrid_config, placed
 from ..training.ranks import Ranks, join, launched_together
 from ..training.stepping import conversion_state, seeded
-from ..training.workspace import Workspace, identity
+from ..training.workspace import Workspace
 from .align.layers import ConvertedLayer
 from .calibration import Calibration, read_calibration
 from .design import Design, design_for
@@ -241,6 +243,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
     student.generation_config = copy.deepcopy(model.generation_config)
     student.teacher_tokenizer = tokenizer
     report["selection"] = _selection_report(converted.design)
-    context = {"teacher": origin, "device": device_name(device), "seconds": watch.seconds}
+    context: dict[str, Any] = {"teacher": origin, "device": device_name(device), "seconds": watch.seconds}
+    context["weights"] = weights_mark(student)
     student.conversion_report = report | converted.report | context
     return student

@@ -8,9 +8,9 @@ from accelerate.utils import patch_environment
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..loading import config_fields, load_student, student_config
+from ..loading import config_fields, find_tokenizer, load_student, student_config
 from ..model import HybridGDNConfig
-from ..teachers.loading import Source, find_tokenizer, load_teacher, teacher_config
+from ..teachers.loading import Source, load_teacher, teacher_config
 from ..teachers.parity import check_parity, wrappable_config
 from ..teachers.teacher import Teacher
 from ..teachers.wrapping import always_fp32, placed

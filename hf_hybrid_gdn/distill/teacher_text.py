@@ -9,10 +9,11 @@ from tqdm.auto import tqdm
 from ..convert.calibration import Calibration
 from ..convert.recipe import Recipe
 from ..data.repeats import span_alphabets
+from ..identity import identity
 from ..teachers.sampling import sample_text
 from ..training.ranks import Ranks
 from ..training.stepping import seeded
-from ..training.workspace import Result, Workspace, identity
+from ..training.workspace import Result, Workspace
 from .arguments import HybridDistillationArguments
 from .data import RowStream
 
@@ -24,7 +25,7 @@ _STREAM = -100
 def teacher_text(teacher: Any, rows: RowStream, args: HybridDistillationArguments, ranks: Ranks) -> Calibration:
     length = math.ceil(rows.length / math.ceil(rows.length / _SAMPLE_LENGTH))
     count = math.ceil(min(rows.tokens * rows.teacher_share, int(args.teacher_tokens)) / length)
-    name = "text-" + identity({"shape": (count, length), "seed": rows.seed}, teacher.state_dict(), None)
+    name = "text-" + identity({"shape": (count, length), "seed": rows.seed}, teacher.state_dict())
     workspace = Workspace(None if args.save_strategy == "no" else Path(args.output_dir) / "teacher_text")
 
     def compute() -> Result:

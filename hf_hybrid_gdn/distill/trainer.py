@@ -14,8 +14,10 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from ..capacity import out_of_memory_advice
 from ..data.packing import Collator
 from ..data.sources import check_source
+from ..identity import weights_mark
+from ..loading import find_tokenizer
 from ..model import HybridGDNConfig
-from ..teachers.loading import Source, find_tokenizer
+from ..teachers.loading import Source
 from ..training.divergence import Divergence
 from ..training.ranks import Ranks
 from . import checkpoints, data
@@ -166,7 +168,8 @@ class HybridDistillationTrainer(Trainer):
             self._weights = None
         run = {"stage": self.args.stage, "steps": self.state.global_step, "tokens": self.state.num_input_tokens_seen}
         report = self.student.conversion_report or {}
-        self.student.conversion_report = report | {"distillation": [*report.get("distillation", []), run]}
+        runs = [*report.get("distillation", []), run]
+        self.student.conversion_report = report | {"distillation": runs, "weights": weights_mark(self.student)}
         return result
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:

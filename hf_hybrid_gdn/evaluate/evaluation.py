@@ -15,10 +15,10 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from ..capacity import out_of_memory_advice, resolve_device, resolve_dtype
 from ..data.overlap import overlaps
 from ..data.sources import check_source, read_tokens, windows
-from ..loading import explaining_missing
+from ..loading import explaining_missing, find_tokenizer
 from ..model.configuration_hybrid_gdn import check_choice
 from ..quantities import parse_lengths
-from ..teachers.loading import Source, find_tokenizer, load_language_model
+from ..teachers.loading import Source, load_language_model
 from ..teachers.parity import evaluating
 from .chat import chat_scores
 from .measures import cache_bytes, perplexity_by_position, recall_cells, text_scores

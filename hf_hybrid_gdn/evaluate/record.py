@@ -1,19 +1,35 @@
 """Keeps an evaluation in a student's report for as long as the weights are those that it measured."""
 
+import hashlib
+import json
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..training.workspace import identity
+from ..identity import identity, whole_weights
 from .results import Evaluation
 
+_VERSION_1_NAME_LENGTH = 16
+_VERSION_1_SAMPLE = 4096
 
-def _state(model: Any) -> str | None:
-    weights = model.state_dict()
-    if any(type(tensor) is not Tensor or tensor.is_meta for tensor in weights.values()):  # sharded or offloaded
+
+def _version_1_identity(settings: dict[str, Any], weights: dict[str, Tensor]) -> str:
+    """The first release named weights by a sample of each, and its reports can be checked no better."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for _, weight in sorted(weights.items()):
+        sample = weight.flatten()[:: max(weight.numel() // _VERSION_1_SAMPLE, 1)]
+        digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()[:_VERSION_1_NAME_LENGTH]
+
+
+def _state(model: Any, as_version_1: bool = False) -> str | None:
+    weights = whole_weights(model)
+    if weights is None:
         return None
     read = {"orthogonal": share} if (share := getattr(model.config, "orthogonal_share", 0)) else {}
-    return identity({"window_only": model.config.window_only} | read, weights, None)
+    settings = {"window_only": model.config.window_only} | read
+    return _version_1_identity(settings, weights) if as_version_1 else identity(settings, weights)
 
 
 def record_evaluation(model: Any, result: Evaluation, own_text: bool) -> None:
@@ -23,6 +39,8 @@ def record_evaluation(model: Any, result: Evaluation, own_text: bool) -> None:
 
 def recorded_evaluation(model: Any) -> Evaluation | None:
     entry = (model.conversion_report or {}).get("evaluation")
-    if entry is None or entry["weights"] is None or entry["weights"] != _state(model):
+    if entry is None or entry["weights"] is None:
+        return None
+    if entry["weights"] != _state(model, len(entry["weights"]) == _VERSION_1_NAME_LENGTH):
         return None
     return Evaluation.from_dict(entry["result"])

@@ -34,6 +34,7 @@ class Heads:
         query: [B, H, T, D], after the family's norms and RoPE.
         key, value: [B, KV, T, D], likewise.
         softmax: The module's usual attention, with its mask, on any whole groups of query, key and value heads.
+            None where an engine attends for the kept heads.
         family: The file that defines the module.
         scaling: The factor on the scores.
         softcap: The bound on the scores, if the family has one.
@@ -42,7 +43,7 @@ class Heads:
     query: Tensor
     key: Tensor
     value: Tensor
-    softmax: Callable[[Tensor, Tensor, Tensor], Tensor]
+    softmax: Callable[[Tensor, Tensor, Tensor], Tensor] | None
     family: ModuleType
     scaling: float
     softcap: float | None = None

@@ -114,9 +114,9 @@ class HeadwiseMemory(SlidingMixer):
 
     def __init__(self, config: HybridGDNConfig, layer_idx: int, kept: Collection[int]) -> None:
         converted = [head for head in range(config.num_key_value_heads) if head not in kept]
-        super().__init__(config, layer_idx, len(converted))
+        super().__init__(config, layer_idx, converted)
         self.query_heads = [head * self.groups + member for head in converted for member in range(self.groups)]
-        self.converted, self.kept = tuple(converted), tuple(sorted(kept))
+        self.kept = tuple(sorted(kept))
         self.kept_query_heads = tuple(head for head in range(config.num_attention_heads) if head // self.groups in kept)
         self.runs = []
         for is_kept, heads in itertools.groupby(range(config.num_key_value_heads), kept.__contains__):
@@ -170,8 +170,8 @@ class HeadwiseMemory(SlidingMixer):
     def plain_gates(self, x: Tensor) -> tuple[Tensor, None]:
         return self.gates(x).flatten(0, 1), None
 
-    def _remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
-        """The converted heads' output, [B, T, H, D]."""
+    def remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
+        heads = self._subset(heads, kept=False)
         decay, write, far, output = self.gates(layout.pads_first(x)).unbind(-1)
         branches = self.branches(decay, write, heads, rope, layout, memory)
         mixed = branches.near
@@ -187,6 +187,7 @@ class HeadwiseMemory(SlidingMixer):
         kept = self._subset(heads, kept=True)
         key, value = (kept.key, kept.value) if cache is None else cache.update(kept.key, kept.value, self.layer_idx)
         batch, query_heads, length, _ = kept.query.shape
+        assert heads.softmax is not None
         return heads.softmax(kept.query, key, value).reshape(batch, length, query_heads, self.head_dim)
 
     def forward(
@@ -204,7 +205,7 @@ class HeadwiseMemory(SlidingMixer):
                 output.index_copy_(2, on_device(self.kept_query_heads, x.device), attended)
             return output
 
-        remembered = self._remember(x, self._subset(heads, kept=False), rope, layout, memory)
+        remembered = self.remember(x, heads, rope, layout, memory)
         if not self.kept:
             return remembered
         attended = self._attend_with_kept(heads, cache).to(remembered.dtype)

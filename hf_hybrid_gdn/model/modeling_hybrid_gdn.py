@@ -22,7 +22,7 @@ from transformers import initialization as init
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import cached_file, can_return_tuple
+from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 
@@ -36,13 +36,12 @@ from .memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save
 from .mixer import RecurrentMixer
 from .package import package_module
 from .replay import StepReplay, can_replay, is_worth_replaying
+from .saved_files import ACCESS_OPTIONS, HUB_OPTIONS, optional_file
 from .version_1 import accepts_objective
 from .window_attention import soft_capped
 
 REPORT_NAME = "conversion_report.json"
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
-_ACCESS_OPTIONS = ("cache_dir", "local_files_only", "token")
-_HUB_OPTIONS = (*_ACCESS_OPTIONS, "revision", "subfolder")
 _AUTO_MAP = {
     "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",
     "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
@@ -55,16 +54,6 @@ _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 def decoder_class(config: HybridGDNConfig) -> type[PreTrainedModel]:
     """The class of the teacher's decoder, such as `LlamaModel`."""
     return MODEL_MAPPING[type(config.teacher_config)]
-
-
-def _optional_file(name_or_path: Any, file_name: str, options: dict[str, Any]) -> str | None:
-    """The local path of a file that a saved model may or may not have."""
-    if name_or_path is None:
-        return None
-    try:
-        return cached_file(name_or_path, file_name, **{name: options[name] for name in _HUB_OPTIONS if name in options})
-    except OSError:
-        return None
 
 
 class HybridGDNPreTrainedModel(PreTrainedModel):
@@ -96,17 +85,17 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         """As in Transformers. A folder that was saved with `memory_only` is loaded on top of its recorded teacher."""
         # Kernels from the Hub would displace this model's own, and cannot be fetched offline.
         kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-        memory_file = _optional_file(pretrained_model_name_or_path, MEMORY_NAME, kwargs)
+        memory_file = optional_file(pretrained_model_name_or_path, MEMORY_NAME, kwargs)
         if memory_file is None:
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
-        hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+        hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
         config = kwargs.pop("config", None)
         if config is None:
             config, kwargs = HybridGDNConfig.from_pretrained(
                 pretrained_model_name_or_path, return_unused_kwargs=True, **hub, **kwargs
             )
-        weights = on_top_of_teacher(memory_file, config, {name: hub[name] for name in _ACCESS_OPTIONS if name in hub})
+        weights = on_top_of_teacher(memory_file, config, {name: hub[name] for name in ACCESS_OPTIONS if name in hub})
         loaded = super().from_pretrained(None, *args, config=config, state_dict=weights, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.name_or_path = model.config.name_or_path = os.fspath(pretrained_model_name_or_path)
@@ -291,7 +280,7 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        if (path := _optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
+        if (path := optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
             model = loaded[0] if isinstance(loaded, tuple) else loaded
             model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
         return loaded

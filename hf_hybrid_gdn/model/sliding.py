@@ -1,6 +1,7 @@
 """A sliding window of exact attention, and a GDN state that takes each token as it leaves."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,28 +57,33 @@ class Branches:
 
 
 class SlidingMixer(RecurrentMixer):
-    """The window and the state of some key-value heads. A subclass gives it a `q_map`, a `k_map` and a `v_map`."""
+    """The window and the state of the key-value heads `converted`. A subclass gives it the three maps."""
 
     q_map: HeadMap
     k_map: HeadMap
     v_map: HeadMap
     read_epsilon: float
 
-    def __init__(self, config: HybridGDNConfig, layer_idx: int, key_value_heads: int) -> None:
+    def __init__(self, config: HybridGDNConfig, layer_idx: int, converted: Sequence[int]) -> None:
         groups = config.num_attention_heads // config.num_key_value_heads
-        super().__init__(config, layer_idx, key_value_heads * groups)
+        super().__init__(config, layer_idx, len(converted) * groups)
         assert config.window is not None
         self.groups = groups
+        self.converted = tuple(converted)
         self.window = config.window
         self.sinks = config.window_sinks
         self.ring = Ring(self.window, self.sinks)
-        self.ring_shape = key_value_heads, self.ring.places, entry_width(self.head_dim, groups)
+        self.ring_shape = len(converted), self.ring.places, entry_width(self.head_dim, groups)
         self.has_rope = layer_idx not in (config.layers_without_rope or ())
         self.rope_may_stretch = not config.rope_types <= {"default", "linear", "dynamic", "llama3"}
         self.roles |= dict.fromkeys(("q_map.weight", "k_map.weight", "v_map.weight"), Role.HEAD_MAP)
 
     def _write_gate(self, b: Tensor) -> Tensor:
         return widened(b).sigmoid()
+
+    def remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
+        """The converted heads' output [B, T, H, D], from the layer's input `x` and all its `heads`."""
+        raise NotImplementedError
 
     def plain_weights(self, device: torch.device) -> Weights | None:
         """The parameters for `sliding_ops`, or None if a module that holds some must be called."""

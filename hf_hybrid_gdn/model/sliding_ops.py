@@ -61,6 +61,9 @@ class Tokens(NamedTuple):
     channel_gates: Tensor | None
     unrotation: Tensor | None
 
+    def select(self, index: Tensor | slice) -> "Tokens":
+        return self._make(None if tensor is None else tensor[index] for tensor in self)
+
 
 class Weights(NamedTuple):
     """A layer's parameters, all contiguous. Those that are not described are [H], and zero if they are None.
@@ -188,10 +191,6 @@ def _step_in_order(
     return output.unflatten(1, (-1, groups))
 
 
-def _select(tokens: Tokens, index: Tensor) -> Tokens:
-    return Tokens._make(None if tensor is None else tensor[index] for tensor in tokens)
-
-
 def step(tokens: Tokens, weights: Weights, pools: Pools, seen: Tensor, output: Tensor, settings: Settings) -> None:
     """One token for each sequence, which has had `seen` [N] tokens before.
 
@@ -209,7 +208,7 @@ def step(tokens: Tokens, weights: Weights, pools: Pools, seen: Tensor, output: T
     is_used = (seen[rows] > 0)[:, None, None, None]
     rings = pools.rings[slots].where(is_used, 0)
     states = pools.states[slots].where(is_used[..., None], 0)
-    result = _step_in_order(_select(tokens, rows), weights, rings, states.flatten(1, 2), seen[rows], settings)
+    result = _step_in_order(tokens.select(rows), weights, rings, states.flatten(1, 2), seen[rows], settings)
     by_group[rows[:, None], weights.heads] = result.to(output.dtype)
     pools.rings[slots] = rings
     pools.states[slots] = states
@@ -240,5 +239,5 @@ def prefill(
         index = spans.starts[going] + offset
         part = output[index]
         seen = spans.seen[going] + offset
-        step(_select(tokens, index), weights, pools._replace(slots=slots[going]), seen, part, settings)
+        step(tokens.select(index), weights, pools._replace(slots=slots[going]), seen, part, settings)
         output[index] = part

@@ -32,13 +32,12 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
     projection_freedom = 0.02
 
     def __init__(self, config: HybridGDNConfig, layer_idx: int, attention: nn.Module) -> None:
-        super().__init__(config, layer_idx, config.num_key_value_heads)
+        super().__init__(config, layer_idx, range(config.num_key_value_heads))
         self.add_gates()
         self.read_epsilon = self.norm.eps
 
-        output_weight = output_projection(attention).weight
         for name, parameter in attention.named_parameters():
-            if parameter is output_weight:
+            if parameter is output_projection(attention).weight:
                 self.roles[name] = Role.OUTPUT_PROJECTION
             elif parameter.ndim == 2 and parameter.shape[1] == config.hidden_size:
                 self.roles[name] = Role.INPUT_PROJECTION
@@ -55,7 +54,7 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
     def plain_weights(self, device: torch.device) -> Weights | None:
         if not all(is_plain(getattr(self, name), kind) for name, kind in _READ_BY_KERNELS.items()):
             return None
-        heads = on_device(tuple(range(self.heads // self.groups)), device)
+        heads = on_device(self.converted, device)
         maps = self.q_map.weight, self.k_map.weight, self.v_map.weight
         return Weights(heads, *maps, self.norm.weight, self.decay_bias.A_log, self.decay_bias.dt_bias)
 
@@ -64,6 +63,14 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
         # The last stands for the output gate, which here has a value for each channel.
         gates = torch.stack([self.a_proj(x), self.b_proj(x), far, far], -1)
         return gates.flatten(0, 1), self.split_heads(self.g_proj(x)).flatten(0, 1)
+
+    def remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
+        x = layout.pads_first(x)
+        branches = self.branches(self.a_proj(x), self.b_proj(x), heads, rope, layout, memory)
+        mixed = branches.near
+        if not self.config.window_only:
+            mixed = branches.joined(self.gate(x, branches.read), self.far_proj(x))
+        return layout.pads_back(mixed.to(x.dtype))
 
     def forward(
         self,
@@ -77,15 +84,9 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
         tokens = (layout or TokenLayout()).to(hidden_states.device)
 
         def attend(heads: Heads) -> Tensor:
-            memory = LayerMemory(cache, self.layer_idx)
-            if (output := in_place_pass(self, hidden_states, heads, position_embeddings, tokens, memory)) is not None:
-                return output
-            x = tokens.pads_first(hidden_states)
-            branches = self.branches(self.a_proj(x), self.b_proj(x), heads, position_embeddings, tokens, memory)
-            mixed = branches.near
-            if not self.config.window_only:
-                mixed = branches.joined(self.gate(x, branches.read), self.far_proj(x))
-            return tokens.pads_back(mixed.to(x.dtype))
+            arguments = hidden_states, heads, position_embeddings, tokens, LayerMemory(cache, self.layer_idx)
+            output = in_place_pass(self, *arguments)
+            return self.remember(*arguments) if output is None else output
 
         kwargs |= {"position_embeddings": position_embeddings, "attention_mask": None, "attend": attend}
         return self.adopted.forward(hidden_states, **kwargs)[0]

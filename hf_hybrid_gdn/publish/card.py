@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from ..evaluate.record import recorded_evaluation
+from ..identity import weights_mark
 from ..markdown import text
 from . import card_text
 from .verdict import verdict
@@ -70,6 +71,13 @@ def _draw(report: dict[str, Any], folder: Path) -> dict[str, str]:
     return {name: caption for name, (_, caption) in plots.items()}
 
 
+def was_trained_further(model: Any) -> bool:
+    report = model.conversion_report or {}
+    if report.get("merged_adapter"):
+        return True
+    return report.get("weights") is not None and weights_mark(model) not in (None, report["weights"])
+
+
 def write_card(model: Any, folder: Path, export_caveats: Sequence[str] | None = None) -> None:
     """Write the card in `folder`, unless someone else's is there. With `export_caveats`, it is an export's card."""
     path, config, report = folder / CARD_NAME, model.config, model.conversion_report or {}
@@ -81,6 +89,7 @@ def write_card(model: Any, folder: Path, export_caveats: Sequence[str] | None = 
         template_str=resources.files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"),
         title=card_text.title(report),
         summary=card_text.summary(config, report),
+        trained_further=was_trained_further(model),
         verdict=[(label, text(sentence)) for label, sentence in verdict(model, evaluation)],
         layer_map=card_text.layer_map(config),
         exported=export_caveats is not None,

@@ -137,8 +137,8 @@ def limits(config: Any, report: dict[str, Any], caveats: Sequence[str]) -> list[
         "It inherits its teacher's faults. Whether safety training survives conversion has not been measured.",
         f"The teacher's licence applies{f': {licence}' if licence else ', and was not found on its card'}.",
         *[f"It takes text alone: the rest of its teacher ({left_out}) was left out."] * bool(left_out),
-        *["Its window has no equivalent in serving engines, so it runs only in Transformers."] * bool(config.window),
-        *["Its orthogonalised read is slow, and runs only in Transformers."] * (config.readout == "orthogonal"),
+        *["Its window cannot be exported. vLLM serves it once hf-hybrid-gdn is installed."] * bool(config.window),
+        *["Its orthogonalised read is slow, and cannot be exported."] * (config.readout == "orthogonal"),
         *caveats,
     ]
     return [text(item) for item in items]

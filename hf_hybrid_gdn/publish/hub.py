@@ -14,8 +14,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from ..loading import find_tokenizer
 from ..model.memory_only import MEMORY_NAME
-from ..teachers.loading import find_tokenizer
 from .card import CARD_NAME, for_repository, is_ours, read_card
 
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN."

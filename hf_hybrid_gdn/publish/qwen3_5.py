@@ -24,10 +24,10 @@ _RENAMED = {
     "decay_bias.dt_bias": "dt_bias",
 }
 # Queries and keys this small vanish beside an RMS norm's epsilon, which makes the norm linear.
-_SHRINK = 2.0**-24
+SHRINK = 2.0**-24
 
 
-def _fakes_qk_norm(config: Any) -> bool:
+def fakes_qk_norm(config: Any) -> bool:
     return config.teacher_model_type != "qwen3" and bool(config.kept_layers)
 
 
@@ -35,7 +35,7 @@ def _has_bias(config: Any) -> bool:
     return config.attention_bias or config.teacher_model_type == "qwen2"
 
 
-def _interval(config: Any) -> int | None:
+def interval(config: Any) -> int | None:
     """n, if exactly every nth layer is attention."""
     step = config.kept_layers[0] + 1 if config.kept_layers else config.num_hidden_layers + 1
     return step if config.kept_layers == list(range(step - 1, config.num_hidden_layers, step)) else None
@@ -46,13 +46,13 @@ def obstacle(config: Any, dtype: torch.dtype) -> str | None:
     if config.teacher_model_type not in _FAMILIES:
         return (
             f"qwen3_5_text computes the blocks of {', '.join(_FAMILIES)} models, and its teacher is of type "
-            f"{config.teacher_model_type!r}. Run it in Transformers"
+            f"{config.teacher_model_type!r}. Serve it with `hybrid-gdn serve` or vLLM"
         )
     if config.kept_heads is not None:
-        return "it is head-wise, and qwen3_5_text has only whole GDN layers. Convert again without `keep_heads`"
+        return "it is head-wise, which no stock architecture is. vLLM and `hybrid-gdn serve` run it as it is"
     slides = SLIDING in config.layer_types and config.sliding_window < config.max_position_embeddings
     obstacles = {
-        "its GDN layers have a window. Convert the teacher again without `window`": config.window is not None,
+        "its GDN layers have a window. vLLM and `hybrid-gdn serve` run it as it is": config.window is not None,
         "its read is orthogonal. Distil it with `fade_readout` first": config.orthogonal_share > 0,
         "some of its kept layers use sliding-window attention, which qwen3_5_text lacks": slides,
         "its MLPs have biases, which qwen3_5_text lacks": config.mlp_bias,
@@ -60,42 +60,57 @@ def obstacle(config: Any, dtype: torch.dtype) -> str | None:
             config.hidden_act not in ("silu", "swish")
         ),
         "its queries and keys must be scaled below what float16 can hold. Export with dtype bfloat16 or float32": (
-            dtype == torch.float16 and _fakes_qk_norm(config)
+            dtype == torch.float16 and fakes_qk_norm(config)
         ),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def check_expressible(config: Any, dtype: torch.dtype) -> None:
-    if reason := obstacle(config, dtype):
-        raise ValueError(f"This student cannot be exported: {reason}.")
-
-
 def caveats(config: Any) -> list[str]:
-    notes = {
-        "Run this export in bfloat16 or float32 only. To get past qwen3_5_text's Q/K norm, the attention layers' query "
-        "and key weights are scaled by 2^-24, which float16 rounds to zero. Leave them out of any quantisation.": (
-            _fakes_qk_norm(config)
-        ),
-        "Its attention layers have biases, which Transformers reads. An engine that ignores them gives wrong text.": (
-            _has_bias(config) and bool(config.kept_layers)
-        ),
-        "Its attention layers are not evenly spaced, so an engine must read `layer_types`.": _interval(config) is None,
-    }
-    return [note for note, applies in notes.items() if applies]
+    notes = []
+    has_bias = bool(config.kept_layers) and _has_bias(config)
+    if fakes_qk_norm(config):
+        notes.append(
+            "Run this export in bfloat16 or float32 only. To get past qwen3_5_text's Q/K norm, the attention layers' "
+            "query and key weights are scaled by 2^-24, which float16 rounds to zero. Leave them out of any "
+            "quantisation."
+        )
+    if has_bias:
+        notes.append(
+            "Its attention layers have biases, which Transformers reads. An engine that ignores them gives wrong text."
+        )
+    if has_bias or (config.kept_layers and config.rope_types != {"default"}):
+        notes.append(
+            "Do not give this folder to llama.cpp's converter, which cannot carry its biases or its RoPE scaling "
+            "over. Export the student to a .gguf file instead."
+        )
+    if interval(config) is None:
+        notes.append("Its attention layers are not evenly spaced, so an engine must read `layer_types`.")
+    return notes
+
+
+def rope_sections(config: Any) -> list[int]:
+    """Text has the same position on all three of the multimodal RoPE's axes, so any split gives plain RoPE."""
+    return [(config.head_dim // 2 + i) // 3 for i in (2, 1, 0)]
+
+
+def with_output_gate(query_rows: Tensor, head_dim: int) -> Tensor:
+    """Each head's query rows are followed by those of an output gate. At zero it lets half through."""
+    heads = query_rows.unflatten(0, (-1, head_dim))
+    return torch.cat([heads, torch.zeros_like(heads)], 1).flatten(0, 1)
 
 
 def stock_config(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     """The fields of `Qwen3_5TextConfig`."""
-    pairs = config.head_dim // 2
     rope = {"partial_rotary_factor": 1.0, "mrope_interleaved": True}
     fields = {name: getattr(config, name) for name in _COPIED} | {
         "dtype": dtype,
+        # Or vLLM keeps the state in half precision, where a slow head never decays.
+        "mamba_ssm_dtype": "float32",
         "layer_types": [LINEAR if kind == LINEAR else FULL for kind in config.layer_types],
         "attention_bias": _has_bias(config),
         "partial_rotary_factor": 1.0,
-        # Text has the same position on all three of the multimodal RoPE's axes, so any split gives plain RoPE.
-        "rope_parameters": config.rope_parameters | rope | {"mrope_section": [(pairs + i) // 3 for i in (2, 1, 0)]},
+        "rope_parameters": config.rope_parameters | rope | {"mrope_section": rope_sections(config)},
         "linear_conv_kernel_dim": config.conv_kernel_size,
         "linear_key_head_dim": config.head_dim,
         "linear_value_head_dim": config.head_dim,
@@ -103,7 +118,7 @@ def stock_config(config: Any, dtype: torch.dtype) -> dict[str, Any]:
         "linear_num_value_heads": config.num_attention_heads,
     }
     fields |= {"qkv_bias": True} if _has_bias(config) else {}
-    return fields | ({"full_attention_interval": step} if (step := _interval(config)) else {})
+    return fields | ({"full_attention_interval": step} if (step := interval(config)) else {})
 
 
 def _centred(gain: Tensor) -> Tensor:
@@ -125,7 +140,7 @@ def _centre_norm(layer: dict[str, Tensor], norm: str, readers: list[str]) -> Non
 def _linear_norm_gains(eps: float, dtype: torch.dtype) -> tuple[float, float]:
     """Stored gains for the query and the key norm that undo the shrinking. Only their product matters, so of the pairs
     that `dtype` can hold, the nearest is taken."""
-    ideal = math.sqrt(eps) / _SHRINK
+    ideal = math.sqrt(eps) / SHRINK
     query = (ideal * torch.linspace(1, 2, 257, dtype=torch.float64) - 1).to(dtype).double()
     key = (ideal**2 / (1 + query) - 1).to(dtype).double()
     best = ((1 + query) * (1 + key) - ideal**2).abs().argmin()
@@ -134,18 +149,16 @@ def _linear_norm_gains(eps: float, dtype: torch.dtype) -> tuple[float, float]:
 
 def _attention(own: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
     like = own["o_proj.weight"]
-    if _fakes_qk_norm(config):
-        own |= {name: tensor * _SHRINK for name, tensor in own.items() if name.startswith(("q_proj", "k_proj"))}
+    if fakes_qk_norm(config):
+        own |= {name: tensor * SHRINK for name, tensor in own.items() if name.startswith(("q_proj", "k_proj"))}
         gains = _linear_norm_gains(config.rms_norm_eps, like.dtype)
         own |= {
             f"{x}_norm.weight": like.new_full((config.head_dim,), gain) for x, gain in zip("qk", gains, strict=True)
         }
     else:
         own |= {f"{x}_norm.weight": _centred(own[f"{x}_norm.weight"]) for x in "qk"}
-    # Each head's query rows are followed by those of an output gate. At zero it lets half through.
     for name in own.keys() & {"q_proj.weight", "q_proj.bias"}:
-        heads = own[name].unflatten(0, (-1, config.head_dim))
-        own[name] = torch.cat([heads, torch.zeros_like(heads)], 1).flatten(0, 1)
+        own[name] = with_output_gate(own[name], config.head_dim)
     own["o_proj.weight"] = 2 * like
     return {"o_proj.bias": like.new_zeros(len(like))} | own if _has_bias(config) else own
 

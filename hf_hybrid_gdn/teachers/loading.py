@@ -10,7 +10,6 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -97,15 +96,3 @@ def load_teacher(teacher: Source, **hub: Any) -> PreTrainedModel:
         if not is_finite(parameter):
             raise ValueError(f"The teacher's {name} holds NaN or infinity. Convert an intact checkpoint.")
     return teacher
-
-
-def find_tokenizer(name_or_path: str | os.PathLike, **hub: Any) -> Any:
-    """The tokenizer saved with a model, or None."""
-    if not name_or_path:
-        return None
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path, **hub)
-    except (OSError, ValueError):
-        return None
-    # From a folder without tokenizer files, some families build a tokenizer that knows only special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

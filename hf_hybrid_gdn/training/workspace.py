@@ -1,20 +1,16 @@
 """Keeps the finished results of a conversion on disk, so that a stopped one can go on."""
 
-import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from .ranks import Ranks
-
-_SAMPLED_WEIGHTS = 4096
 
 
 class Result(NamedTuple):
@@ -22,16 +18,6 @@ class Result(NamedTuple):
 
     tensors: dict[str, Tensor]
     facts: Any = None
-
-
-def identity(settings: Mapping[str, Any], weights: Mapping[str, Tensor], text: Tensor | None) -> str:
-    """A name that changes with the settings, the teacher's weights (by a sample of each) and the given text."""
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-    for _, weight in sorted(weights.items()):
-        sample = weight.flatten()[:: max(weight.numel() // _SAMPLED_WEIGHTS, 1)]
-        digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
-    digest.update(b"" if text is None else text.numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 class Workspace:

@@ -2,10 +2,11 @@ import json
 
 import pytest
 import torch
+from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5ForCausalLM
 from typer.testing import CliRunner
 
-from hf_hybrid_gdn import export
+from hf_hybrid_gdn import HybridGDNForCausalLM, export, lora_config
 from hf_hybrid_gdn.cli import app
 from hf_hybrid_gdn.publish import qwen3_5
 from tests import tiny
@@ -60,7 +61,7 @@ def test_only_a_regular_layout_is_described_as_one(tmp_path, recwarn, layers, in
     caveats = export(tiny.hybrid(layers, teacher_model_type="qwen3"), tmp_path / "out").caveats
     assert set(caveats) <= {str(warning.message) for warning in recwarn}
     assert json.loads((tmp_path / "out/config.json").read_text()).get("full_attention_interval") == interval
-    assert len(caveats) == (interval is None)
+    assert any("evenly spaced" in caveat for caveat in caveats) == (interval is None)
 
 
 @pytest.mark.parametrize(
@@ -100,3 +101,33 @@ def test_the_command_exports_a_whole_folder_and_prints_the_caveats(tmp_path, tea
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config.temperature == 0.3
     assert "already exists" in CliRunner().invoke(app, command).stderr
     assert "not a student" in CliRunner().invoke(app, ["export", str(teacher_folder), str(tmp_path / "no")]).stderr
+
+
+def test_an_adapters_folder_is_merged_and_the_card_says_so(tmp_path, teacher_folder):
+    options = {"keep": [1, 3], "init": "copy", "calibration": tiny.tokens(8, 32), "progress": False}
+    HybridGDNForCausalLM.from_teacher(teacher_folder, **options).save_pretrained(tmp_path / "student")
+    assert "trained further" not in (tmp_path / "student/README.md").read_text()
+    student = HybridGDNForCausalLM.from_pretrained(tmp_path / "student")
+    adapted, ids = get_peft_model(student, lora_config(r=2, init_lora_weights=False)), tiny.tokens(1, 30)
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = adapted(ids).logits
+    # As peft's own recipe saves it: with no tokenizer.
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+
+    for source in ("adapter", "merged"):
+        out = export(tmp_path / source, tmp_path / f"{source}-export").path
+        tiny.close(AutoModelForCausalLM.from_pretrained(out)(ids).logits, expected)
+        assert AutoTokenizer.from_pretrained(out).chat_template == tiny.tokenizer().chat_template
+        assert "trained further" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["out", "out.gguf"])
+def test_an_export_without_a_tokenizer_says_so(name, tmp_path):
+    with pytest.warns(UserWarning, match="has no tokenizer"):
+        export(tiny.hybrid("GA", teacher_model_type="qwen3"), tmp_path / name)
+
+
+def test_what_other_tools_would_lose_is_stated(tmp_path):
+    for name, options in {"bias": {"teacher_model_type": "qwen2"}, "rope": {"rope_parameters": LLAMA3}}.items():
+        assert any("llama.cpp's converter" in note for note in export(tiny.hybrid(**options), tmp_path / name).caveats)
+        assert json.loads((tmp_path / name / "config.json").read_text())["mamba_ssm_dtype"] == "float32"

@@ -70,6 +70,7 @@ def planned_heads(config: HybridGDNConfig, keep_heads: float | list[list[int]], 
 
 def _gated(memory: HeadwiseMemory, gates: Tensor, heads: Heads, x: Tensor, rope: Rope) -> Tensor:
     remembered = memory(heads, x, rope)
+    assert heads.softmax is not None
     full = heads.softmax(heads.query, heads.key, heads.value)
     per_query_head = gates[:, None].expand(-1, memory.groups).reshape(-1, 1)
     return (remembered + per_query_head * (full - remembered)).to(remembered.dtype)

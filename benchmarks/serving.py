@@ -1,0 +1,131 @@
+"""A student and its teacher in vLLM, on one GPU.
+
+    python benchmarks/serving.py load 8b heads --out serving.jsonl
+    python benchmarks/serving.py load 8b teacher --out serving.jsonl
+    python benchmarks/serving.py agreement STUDENT --out serving.jsonl
+
+`load` has random weights. It fills the cache with as many sequences of 32K as vLLM says will fit, and then runs 128
+of 2K. `agreement` compares a saved student's log-probabilities with those of Transformers in fp32.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from importlib import resources
+from pathlib import Path
+
+import torch
+import vllm
+from rows import append_row
+from shapes import SHAPES, config_of
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
+
+from hf_hybrid_gdn import HybridGDNForCausalLM
+from hf_hybrid_gdn.capacity import device_name
+
+LONG, SHORT, SHORT_SEQUENCES = 32768, 2048, 128
+# Room for the first sequences to go on answering while the last prompts are read.
+ANSWER = 768
+TIMED_STEPS = 100
+
+
+def greedy(count, **options):
+    return vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options)
+
+
+def under_load(llm, sequences, length, vocabulary):
+    """The time to read all the prompts, and then the rate at which all the sequences answer together."""
+    engine, answered = llm.llm_engine, {}
+    names = [f"{length}-{number}" for number in range(sequences)]
+    for name in names:
+        prompt = torch.randint(vocabulary, (length - ANSWER,)).tolist()
+        engine.add_request(name, {"prompt_token_ids": prompt}, greedy(ANSWER))
+
+    def step():
+        answered.update({result.request_id: len(result.outputs[0].token_ids) for result in engine.step()})
+
+    start = time.perf_counter()
+    while len(answered) < sequences:
+        step()
+    prompt_seconds, before = time.perf_counter() - start, sum(answered.values())
+    start = time.perf_counter()
+    for _ in range(TIMED_STEPS):
+        step()
+    seconds, tokens = time.perf_counter() - start, sum(answered.values()) - before
+    engine.abort_request(names)
+    return {
+        "length": length,
+        "sequences": sequences,
+        # Fewer than `sequences` if some were pre-empted or had finished.
+        "sequences_a_step": round(tokens / TIMED_STEPS, 1),
+        "prompt_seconds": round(prompt_seconds, 1),
+        "tokens_per_second": round(tokens / seconds),
+    }
+
+
+def load(arguments):
+    config = config_of(arguments.shape, arguments.model)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    # Always the same folder, since its name is part of the key of vLLM's compile cache.
+    folder = Path(tempfile.gettempdir()) / f"hybrid-gdn-{arguments.shape}-{arguments.model}"
+    config.save_pretrained(folder)
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16", "max_model_len": LONG}
+    llm = vllm.LLM(str(folder), **options | {"max_num_seqs": SHORT_SEQUENCES} | arguments.options)
+    llm.generate([{"prompt_token_ids": [1] * length} for length in (1, 300, SHORT)], greedy(4), use_tqdm=False)
+
+    fitting = llm.llm_engine.vllm_config.cache_config.kv_cache_max_concurrency
+    for sequences, length in ((int(fitting), LONG), (SHORT_SEQUENCES, SHORT)) if arguments.timed else ():
+        figures = under_load(llm, min(sequences, SHORT_SEQUENCES), length, config.vocab_size)
+        yield {"shape": arguments.shape, "model": arguments.model, "long_sequences_that_fit": fitting} | figures
+
+
+@torch.no_grad()
+def agreement(arguments):
+    text = resources.files("hf_hybrid_gdn.evaluate").joinpath("sample.txt").read_text("utf-8")
+    ids = AutoTokenizer.from_pretrained(arguments.student)(text).input_ids
+    prompts = [ids[:length] for length in (5, 250, 700, len(ids))]
+    llm = vllm.LLM(arguments.student, **{"dtype": "float16", "max_model_len": 4096} | arguments.options)
+    student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.float32).cuda()
+    for _ in range(2):  # the second time from the prefix cache
+        results = llm.generate([{"prompt_token_ids": each} for each in prompts], greedy(64, logprobs=0), use_tqdm=False)
+        errors, matches = [], []
+        for prompt, result in zip(prompts, results, strict=True):
+            answer = list(result.outputs[0].token_ids)
+            logits = student(torch.tensor([prompt + answer]).cuda(), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            for token, found, expected in zip(answer, result.outputs[0].logprobs, logits.log_softmax(-1), strict=True):
+                errors.append(abs(found[token].logprob - expected[token].item()))
+                matches.append(token == expected.argmax().item())
+        yield {
+            "teacher": student.config.teacher_name_or_path,
+            "cached_tokens": sum(result.num_cached_tokens for result in results),
+            "tokens": len(errors),
+            "same_tokens": sum(matches),
+            "mean_error": round(sum(errors) / len(errors), 4),
+            "worst_error": round(max(errors), 4),
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="part", required=True)
+    loading, agreeing = commands.add_parser("load"), commands.add_parser("agreement")
+    loading.add_argument("shape", choices=SHAPES)
+    loading.add_argument("model", choices=("teacher", "heads", "window", "student"))
+    loading.add_argument("--untimed", dest="timed", action="store_false", help="only fill vLLM's compile cache")
+    agreeing.add_argument("student")
+    for command in (loading, agreeing):
+        command.add_argument("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
+        command.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_args()
+
+    # In this process, so that a step can be timed.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    for figures in {"load": load, "agreement": agreement}[arguments.part](arguments):
+        row = {"part": arguments.part, "device": device_name(torch.device("cuda")), "options": arguments.options}
+        append_row(arguments.out, row | {"vllm": vllm.__version__, "torch": str(torch.__version__)} | figures)
+
+
+if __name__ == "__main__":
+    main()

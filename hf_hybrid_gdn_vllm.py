@@ -1,0 +1,45 @@
+"""The entry point through which vLLM finds hf_hybrid_gdn.
+
+vLLM runs it in every process, whatever the model. It stands outside the package, so that nothing of the package is
+imported until a student is loaded.
+"""
+
+import sys
+from typing import Any
+
+MODEL_TYPE = "hybrid_gdn"
+ARCHITECTURE = "HybridGDNForCausalLM"
+
+
+def register() -> None:
+    from transformers import AutoConfig, PreTrainedConfig
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+
+    class ImportOnUse(PreTrainedConfig):
+        model_type = MODEL_TYPE
+
+        @classmethod
+        def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+            from hf_hybrid_gdn import HybridGDNConfig
+
+            return HybridGDNConfig.from_dict(config_dict, **kwargs)
+
+    class CheckBeforeWorkersStart(VerifyAndUpdateConfig):
+        @staticmethod
+        def verify_and_update_model_config(model_config: Any) -> None:
+            from hf_hybrid_gdn.serve.vllm.limits import check_version
+
+            check_version()
+
+        @staticmethod
+        def verify_and_update_config(vllm_config: Any) -> None:
+            from hf_hybrid_gdn.serve.vllm.limits import check_options
+
+            check_options(vllm_config)
+
+    # Importing the package registers the real class, in place of this one.
+    if "hf_hybrid_gdn" not in sys.modules:
+        AutoConfig.register(MODEL_TYPE, ImportOnUse, exist_ok=True)
+    MODELS_CONFIG_MAP[ARCHITECTURE] = CheckBeforeWorkersStart
+    ModelRegistry.register_model(ARCHITECTURE, "hf_hybrid_gdn.serve.vllm.model:HybridGDNForCausalLM")
