@@ -18,7 +18,7 @@ from .convert.options import Options
 from .convert.recipe import Recipe
 from .convert.sizes import Sizes, break_even
 from .model import HybridGDNConfig, HybridGDNForCausalLM
-from .publish import qwen3_5
+from .publish import gguf_limits, qwen3_5
 from .quantities import format_bytes, parse_bytes, parse_lengths
 from .teachers.capture import MOST_ON_DEVICE
 from .teachers.loading import Source, parts_left_out, teacher_config
@@ -123,7 +123,7 @@ def _conversion_bytes(
 def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
     obstacles = {
         "Transformers, `hybrid-gdn serve` and vLLM": None,
-        "llama.cpp, after `hybrid-gdn export` to a .gguf file": gguf_file.obstacle(config),
+        "llama.cpp, after `hybrid-gdn export` to a .gguf file": gguf_limits.obstacle(config),
         "Other engines, after `hybrid-gdn export` to a folder": qwen3_5.obstacle(config, dtype),
     }
     return {engine: obstacle and f"no, because {obstacle}." for engine, obstacle in obstacles.items()}

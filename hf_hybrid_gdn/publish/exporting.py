@@ -19,9 +19,8 @@ from ..loading import adapter_base, load_merged_student, student_config, student
 from ..model import HybridGDNConfig
 from ..outputs import check_free, staged
 from ..teachers.wrapping import placed
-from . import card_text, gguf_file, qwen3_5
+from . import card_text, gguf_limits, qwen3_5
 from .card import was_trained_further, write_card
-from .gguf_vocabulary import vocabulary_of
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 5e-2, "q8_0": 0.15}
 _GGUF_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", "q8_0": "q8_0"}
@@ -122,6 +121,10 @@ def _export_stock(model: Any, tokenizer: Any, out: Path, dtype: torch.dtype, tol
 
 def _export_gguf(model: Any, tokenizer: Any, out: Path, dtype: Precision, tolerance: float) -> Export:
     """No engine is at hand to read the file, so what is checked is the rounding of its weights."""
+    # Only here, so that the rest of the package works without `gguf`.
+    from . import gguf_file
+    from .gguf_vocabulary import vocabulary_of
+
     vocabulary = None if tokenizer is None else vocabulary_of(tokenizer, model.config.vocab_size)
     student, precision = _on_cpu(model, model.dtype), _GGUF_NAMES[dtype]
     rounded = _fp32_logits(student, lambda weight: gguf_file.as_stored(weight, precision))
@@ -130,7 +133,7 @@ def _export_gguf(model: Any, tokenizer: Any, out: Path, dtype: Precision, tolera
     description += " Its weights were trained further after that." * was_trained_further(model)
     with staged(out, folder=False) as path:
         gguf_file.write_gguf(student, vocabulary, precision, path, description)
-    caveats = gguf_file.caveats(model.config) + [_NO_TOKENIZER] * (tokenizer is None)
+    caveats = gguf_limits.caveats(model.config) + [_NO_TOKENIZER] * (tokenizer is None)
     return Export(out, dtype, error, tolerance, kl, caveats)
 
 
@@ -145,7 +148,7 @@ def _precision(dtype: str | torch.dtype | None, as_gguf: bool) -> Precision | No
 
 
 def _check_expressible(config: HybridGDNConfig, dtype: Any, as_gguf: bool) -> None:
-    if reason := gguf_file.obstacle(config) if as_gguf else qwen3_5.obstacle(config, dtype):
+    if reason := gguf_limits.obstacle(config) if as_gguf else qwen3_5.obstacle(config, dtype):
         raise ValueError(f"This student cannot be exported: {reason}.")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..model.configuration_hybrid_gdn import LINEAR
 from . import qwen3_5
+from .gguf_limits import interval_for_old_builds
 from .gguf_vocabulary import Vocabulary, add_vocabulary
 
 _ARCHITECTURE = "qwen35"
@@ -21,38 +22,6 @@ PRECISIONS = {
     "bf16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (gguf.GGMLQuantizationType.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
-_YARN_FIELDS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
-
-
-def obstacle(config: Any) -> str | None:
-    """Why llama.cpp cannot compute this student exactly, if it cannot."""
-    if reason := qwen3_5.obstacle(config, torch.float32):
-        return reason
-    rope = config.rope_parameters
-    kind = rope.get("rope_type", "default")
-    is_known = kind in ("default", "linear") or (kind == "yarn" and rope.keys() <= _YARN_FIELDS)
-    if config.kept_layers and not is_known:
-        return (
-            f"its teacher scales RoPE in a way ({kind!r}) that needs a table of frequencies, which llama.cpp reads for "
-            "no architecture with GDN layers. Serve it with `hybrid-gdn serve` or vLLM"
-        )
-    if config.kept_layers and config.attention_bias and config.teacher_model_type != "qwen2":
-        return "its attention has an output bias, which llama.cpp lacks here. Serve it with `hybrid-gdn serve` or vLLM"
-    return None
-
-
-def _interval_for_old_builds(config: Any) -> int | None:
-    """Builds from before September 2026 know only evenly spaced layers, and ignore biases without a word."""
-    return None if config.kept_layers and config.teacher_model_type == "qwen2" else qwen3_5.interval(config)
-
-
-def caveats(config: Any) -> list[str]:
-    if _interval_for_old_builds(config) is not None:
-        return []
-    return [
-        "Its attention layers are not evenly spaced or have biases, so it needs a llama.cpp from September 2026 or "
-        "later. An older one says that a tensor is missing."
-    ]
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: Any) -> None:
@@ -74,7 +43,7 @@ def _add_shape(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_ssm_inner_size(heads * size)
     writer.add_array(f"{_ARCHITECTURE}.attention.recurrent_layers", [kind == LINEAR for kind in config.layer_types])
     # Newer builds ignore this. An interval of 1 makes an old one that would be wrong refuse the file.
-    writer.add_full_attention_interval(_interval_for_old_builds(config) or 1)
+    writer.add_full_attention_interval(interval_for_old_builds(config) or 1)
 
 
 def _add_rope(writer: gguf.GGUFWriter, config: Any) -> None:
