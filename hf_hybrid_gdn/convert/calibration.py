@@ -70,10 +70,16 @@ def row_counts(recipe: Recipe, length: int) -> tuple[int, int]:
 
 
 def read_calibration(
-    source: Any, tokenizer: Any, config: Any, recipe: Recipe, generator: torch.Generator, shortest_row: int = 2
+    source: Any,
+    tokenizer: Any,
+    config: Any,
+    recipe: Recipe,
+    generator: torch.Generator,
+    shortest_row: int = 2,
+    announce: bool = False,
 ) -> Calibration:
     """Random windows of the user's text. Rows of token ids that are shorter than `shortest_row` are joined."""
-    ids = read_tokens(source, tokenizer, config.vocab_size, max(2 * recipe.tokens, _READ_AT_LEAST), generator)
+    ids = read_tokens(source, tokenizer, config.vocab_size, max(2 * recipe.tokens, _READ_AT_LEAST), generator, announce)
     if ids.numel() < 2 * _SHORTEST or ids.shape[1] < 2:
         raise ValueError(
             f"The calibration text has {ids.numel()} tokens. At least {2 * _SHORTEST} are needed, in rows of 2 or "

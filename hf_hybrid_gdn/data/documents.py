@@ -1,16 +1,17 @@
 """Finds the document in a record, and turns it into tokens and labels."""
 
-import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 
+from ..templates import tokenise_chat, well_formed
+from . import chats
 from .packing import IGNORED
 
 COLUMNS = ("text", "content", "messages", "input_ids")
+# Looked for only where none of those is there.
+_CHAT_COLUMNS = ("conversations", "conversation")
 # Text, a chat, or a row with token ids.
 Document = str | list[Any] | Mapping[str, Any]
 
@@ -19,69 +20,57 @@ class NoColumnError(ValueError):
     """None of a row's columns has one of the names that were looked for."""
 
 
+def column_names(column: str | None) -> tuple[str, ...]:
+    return (column.lower(),) if column else (*COLUMNS, *_CHAT_COLUMNS)
+
+
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value != value or (isinstance(value, list | Mapping) and not value)
 
 
-def _cell(row: Mapping[str, Any], column: str | None, place: object) -> Any:
+def _cell(row: Mapping[str, Any], column: str | None, place: str) -> Any:
     wanted = (column.lower(),) if column else COLUMNS
     names = [column] if column and column in row else [name for name in row if str(name).lower() in wanted]
+    if not names and not column:
+        names = [
+            name for name in row if str(name).lower() in _CHAT_COLUMNS or chats.is_chat(chats.from_json(row[name]))
+        ]
     advice = "Choose with --column NAME, or TextSource(source, column=NAME)."
     if not names:
         shown = [str(name)[:40] for name in row][:20]
-        raise NoColumnError(
-            f"The rows of {place} have columns {shown}, and none is called {' or '.join(wanted)}. {advice}"
-        )
+        raise NoColumnError(f"There are columns {shown} in {place}, and none is called {' or '.join(wanted)}. {advice}")
     filled = [name for name in names if not _is_blank(row[name])]
     if len(filled) > 1:
         raise ValueError(f"The text in {place} could be in any of the columns {filled}. {advice}")
-    value = row[filled[0]] if filled else None
-    if isinstance(value, str) and str(filled[0]).lower() == "messages":  # a table's cell can hold a chat only as JSON
-        try:
-            return json.loads(value)
-        except json.JSONDecodeError:
-            raise ValueError(f"The messages in {place} are not JSON. Save the chats as a .jsonl file.") from None
-    return value
-
-
-def find_document(record: Any, column: str | None, place: object) -> Document | None:
-    """None if the record is blank."""
-    if isinstance(record, Mapping) and record:
-        if "input_ids" in record and column in (None, "input_ids"):
-            return record
-        record = _cell(record, column, place)
-    if not isinstance(record, torch.Tensor) and _is_blank(record):
+    if not filled:
         return None
-    if isinstance(record, str):
-        return record
-    if not isinstance(record, list) or not all(isinstance(m, Mapping) and "role" in m for m in record):
-        raise TypeError(
-            f"A row of {place} holds {type(record).__name__}, not text or a list of messages with a role and content."
-        )
-    return record
+    name, value = str(filled[0]).lower(), row[filled[0]]
+    nested = value if name in ("text", "content") else chats.from_json(value)
+    if name == "messages" and isinstance(nested, str):
+        raise ValueError(f"The messages in {place} are not JSON. Save the chats as a .jsonl file.")
+    return nested if name == "messages" or chats.is_chat(nested) else value
 
 
-def _assistant_spans(chat: Sequence[Any], text: str, tokenizer: Any) -> list[tuple[int, int]]:
-    """Where in the rendered chat the assistant speaks, its end-of-turn token included."""
-    spans, end = [], 0
-    for i, message in enumerate(chat):
-        if message["role"] != "assistant":
-            continue
-        prompt = tokenizer.apply_chat_template(chat[:i], tokenize=False, add_generation_prompt=True) if i else ""
-        start = max(len(os.path.commonprefix([prompt, text])), end)  # noqa: RUF071
-        so_far = tokenizer.apply_chat_template(chat[: i + 1], tokenize=False)
-        content = message.get("content") if isinstance(message.get("content"), str) else ""
-        if i and text.startswith(so_far):
-            end = start + len(so_far[start:].rstrip())
-        elif content.strip() and (found := text.find(content.strip(), start)) >= 0:
-            # Some templates render a turn differently once others follow it.
-            start, end = found, found + len(content.strip()) + 1
-        else:
-            continue
-        spans.append((start, end))
-    return spans
+def find_document(record: Any, column: str | None, place: str) -> Document | None:
+    """None if the record is blank."""
+    row = record if isinstance(record, Mapping) else {}
+    if "input_ids" in row and column in (None, "input_ids"):
+        if isinstance(ids := chats.from_json(row["input_ids"]), str):
+            raise ValueError(f"The input_ids in {place} are not a JSON array. Save the rows as a .jsonl file.")
+        return row if ids is row["input_ids"] else {name: chats.from_json(cell) for name, cell in row.items()}
+    value = _cell(row, column, place) if row else record
+    if _is_blank(value):
+        return None
+    if chats.is_chat(value):
+        return chats.as_chat(value, row, place)
+    if not isinstance(value, str):
+        kind = type(value).__name__
+        raise TypeError(f"There is a {kind} in {place}, not text or a list of messages with a role and content.")
+    if value.count("\0") > len(value) // 8:
+        raise ValueError(f"There is binary data in {place}, not text. If it is text, name its encoding (--encoding).")
+    return value
 
 
 def tokenise(document: Document, tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -93,18 +82,7 @@ def tokenise(document: Document, tokenizer: Any) -> tuple[list[int], list[int]]:
     if tokenizer is None:
         raise ValueError("No tokenizer was found for this model. Pass tokenizer=..., or token ids in place of text.")
     if isinstance(document, str):
-        tokens = tokenizer(document, verbose=False)["input_ids"]
+        tokens = tokenizer(well_formed(document), verbose=False)["input_ids"]
         return tokens, tokens
-    if not tokenizer.chat_template:
-        raise ValueError("The rows are chat messages, but the tokenizer has no chat template. Pass plain text.")
-    try:
-        text = tokenizer.apply_chat_template(document, tokenize=False)
-    except (TemplateError, TypeError) as error:
-        roles = [message["role"] for message in document]
-        raise ValueError(f"The chat template refuses a chat with the roles {roles[:20]}: {error}") from None
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    spans = _assistant_spans(document, text, tokenizer)
-    return encoded["input_ids"], [
-        token if any(first < end and start < last for start, end in spans) else IGNORED
-        for token, (first, last) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-    ]
+    tokens, is_spoken = tokenise_chat(tokenizer, document, getattr(document, "tools", None))
+    return tokens, [token if spoken else IGNORED for token, spoken in zip(tokens, is_spoken, strict=True)]

@@ -1,63 +1,52 @@
-"""Reads one file, from start to end, as records: strings, or rows with named columns."""
+"""Reads one file, from start to end, as records: strings, chats, or rows with named columns.
 
-import codecs
+pyarrow unpacks files and reads its own formats. JSON is left to `json`, since pyarrow gives all rows one schema, which
+rewrites dates and the arguments of tool calls.
+"""
+
 import contextlib
-import csv
-import glob
-import gzip
 import io
 import itertools
 import json
-import re
-import shutil
-import tempfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .documents import COLUMNS
+import pyarrow
+import pyarrow.parquet
 
-PLAIN, LINES = (".txt", ".md", ".raw", ""), (".jsonl", ".ndjson")
-SUFFIXES = (*PLAIN, *LINES, ".json", ".csv", ".tsv", ".parquet")
+from .chats import is_chat, without_nulls
+from .documents import column_names
+from .tables import table_rows
+
+PLAIN, LINES, TABLES = (".txt", ".md", ".raw", ""), (".jsonl", ".ndjson"), (".csv", ".tsv")
+SUFFIXES = (*PLAIN, *LINES, ".json", *TABLES, ".parquet", ".arrow")
+PACKED = (".gz", ".bz2", ".zst")
 LARGEST_RECORD = 16_000_000
 _PLAIN_PIECE = 2_000_000
-_JSON_PIECE = 65_536
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-UTF8 = "utf-8-sig"
+_CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 def suffix(path: Path) -> str:
-    """The suffix that gives the format, with any .gz taken off."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix that gives the format, with that of any compression taken off."""
+    return (Path(path.stem) if path.suffix.lower() in PACKED else path).suffix.lower()
 
 
-def is_gzipped(path: Path) -> bool:
+def codec(path: Path) -> str | None:
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        start = file.read(4)
+    return next((name for signature, name in _CODECS.items() if start.startswith(signature)), None)
 
 
-def _open(path: Path) -> Any:
-    return gzip.open(path) if is_gzipped(path) else path.open("rb")
+def _unpacked(path: Path) -> io.BufferedReader:
+    return io.BufferedReader(pyarrow.input_stream(path, compression=codec(path)))
 
 
-def find_encoding(path: Path) -> str:
-    with _open(path) as file:
-        head = file.read(4096)
-    if marked := [name for mark, name in _MARKS.items() if head.startswith(mark)]:
-        return marked[0]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if even + odd <= len(head) // 8:
-        return UTF8
-    if min(even, odd) > max(even, odd) // 8:
-        raise ValueError(f"{path} holds binary data, not text. If it is text, name its encoding (--encoding).")
-    return "utf-16-be" if even > odd else "utf-16-le"
+def open_text(path: Path, encoding: str | None = None) -> io.TextIOWrapper:
+    """A byte-order mark is the file's own word on its encoding, so it goes before `encoding`."""
+    file = _unpacked(path)
+    found = json.detect_encoding(file.peek(4))
+    return io.TextIOWrapper(file, encoding if encoding and found == "utf-8" else found)
 
 
 @contextlib.contextmanager
@@ -66,27 +55,21 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        name = getattr(error, "encoding", "such").upper().removesuffix("-SIG")
         raise ValueError(
-            f"{path} is not {name} text. Name its encoding, as in --encoding cp1252 or "
-            "TextSource(path, encoding='cp1252'), or save it as UTF-8."
+            f"{path} is not {getattr(error, 'encoding', 'such').upper()} text. Name its encoding, as in "
+            "--encoding cp1252 or TextSource(path, encoding='cp1252'), or save it as UTF-8."
         ) from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise ValueError(f"{path} is a damaged or unfinished gzip file. Fetch or pack it again.") from None
+    except (pyarrow.ArrowException, OSError) as error:
+        if isinstance(error, PermissionError | FileNotFoundError):
+            raise
+        raise ValueError(f"{path} is damaged or unfinished. Fetch or save it again. {error}") from None
 
 
-def too_large(place: object) -> ValueError:
+def too_large(path: Path) -> ValueError:
     return ValueError(
-        f"A record in {place} is longer than {LARGEST_RECORD:,} characters. Split it into several, or save the "
-        "text as a .txt file, which may have any length."
+        f"A record in {path} is longer than {LARGEST_RECORD:,} characters. Split it into several. One long text "
+        "belongs in a .txt file, and one long array in a .json file."
     )
-
-
-def json_line(line: str, place: str) -> Any:
-    try:
-        return json.loads(line) if line.strip() else None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{place} is not JSON: {error.msg}. A .jsonl file has one JSON value on each line.") from None
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -96,105 +79,88 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _rows_within(value: Any, names: tuple[str, ...]) -> list[Any]:
-    """The rows of {"text": [...]}, {"text": {"0": ...}} and {"data": [...]}. Any other value is a row itself."""
-    if not isinstance(value, dict):
-        return [value]
-    named = {name: cells for name, cells in value.items() if name.lower() in names}
-    if len(named) == 1 and (name := next(iter(named))).lower() not in ("messages", "input_ids"):
-        cells = list(named[name].values()) if isinstance(named[name], dict) else named[name]
-        if isinstance(cells, list) and not any(isinstance(cell, dict) for cell in cells):
-            return [{name: cell} for cell in cells]
-    lists = [rows for rows in value.values() if isinstance(rows, list)]
-    return lists[0] if not named and len(lists) == 1 else [value]
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) and not is_chat(value) else [value]
 
 
-def _json_values(file: IO[str], path: Path, names: tuple[str, ...]) -> Iterator[Any]:
-    """The items of an array, or values one after another, without holding the whole file."""
-    text = file.read(_JSON_PIECE).lstrip()
-    array, decoder = text.startswith("["), json.JSONDecoder()
-    start = int(array)
-    while True:
-        start = _BETWEEN_VALUES.match(text, start).end()  # type: ignore[union-attr]
-        if array and text.startswith("]", start):
-            return
-        try:
-            value, start = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            text = text[start:]
-            if len(text) > LARGEST_RECORD:
-                raise ValueError(
-                    f"{too_large(path)} Many rows belong in a .jsonl file, or in one JSON array."
-                ) from None
-            if not (more := file.read(max(len(text), _JSON_PIECE))):
-                if not text and not array:
-                    return
-                raise ValueError(f"{path} is not JSON: {error.msg}, in the value that starts {text[:40]!r}.") from None
-            text, start = text + more, 0
-        else:
-            yield from [value] if array else _rows_within(value, names)
-
-
-def _find_delimiter(header: str, path: Path, names: tuple[str, ...]) -> str:
-    splits = {each: next(csv.reader([header], delimiter=each)) for each in "\t,;|"}
-    fitting = [each for each, cells in splits.items() if any(cell.strip().lower() in names for cell in cells)]
-    if len(fitting) == len(splits):  # one column, in which nothing is a delimiter
-        return "\x1f"
-    if len(fitting) > 1:
-        raise ValueError(f"The columns of {path} could be parted by any of {fitting}. Choose with --delimiter.")
-    return fitting[0] if fitting else max(splits, key=lambda each: len(splits[each]))
-
-
-def _table_rows(file: IO[str], path: Path, names: tuple[str, ...], delimiter: str | None) -> Iterator[dict[str, str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
-    lines = _lines(file, path)
-    if (header := next((line for line in lines if line.strip()), None)) is None:
-        return
-    delimiter = delimiter or _find_delimiter(header, path, names)
-    reader = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
-    advice = "Put cells in double quotes, or choose the delimiter with --delimiter or TextSource(path, delimiter=...)."
+def json_line(line: str, place: str) -> list[Any]:
+    """The line's records: one, unless it is blank or holds an array of them."""
     try:
-        columns = [name.strip() for name in next(reader)]
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                raise ValueError(f"Line {reader.line_num} of {path} has more cells than its header has names. {advice}")
-            yield dict(itertools.zip_longest(columns, cells[: len(columns)], fillvalue=""))
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(path) from None
-        raise ValueError(f"Line {reader.line_num} of {path} has a stray or unclosed quote. {advice}") from None
+        return _items(json.loads(line)) if line.strip() else []
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{place} is not JSON: {error.msg}. A .jsonl file has one JSON value on each line. "
+            "If this is one array or has indented rows, rename it to .json."
+        ) from None
 
 
-@contextlib.contextmanager
-def parquet_rows(path: Path) -> Iterator[Any]:
-    """The file as a streamed dataset, with a shard for each row group."""
-    from datasets import IterableDataset
-    from pyarrow import ArrowException
+def _unwrapped(value: Any, names: tuple[str, ...]) -> list[Any]:
+    """The rows of a file that is one value: [...], {"text": [...]}, {"text": {"0": ...}} or {"data": [...]}."""
+    if not isinstance(value, dict):
+        return _items(value)
+    named = [name for name in value if name.lower() in names]
+    lists = [name for name, cells in value.items() if isinstance(cells, list) and not is_chat(cells)]
+    if len(named) == 1 and named[0] != "input_ids" and not is_chat(cells := value[named[0]]):
+        cells = list(cells.values()) if isinstance(cells, dict) else _items(cells)
+        return [{named[0]: cell} for cell in cells]
+    if not named and len(lists) == 1:
+        rows = value[lists[0]]
+        # A list of strings beside other fields is one row's tags, and not the file's rows.
+        if len(value) == 1 or lists == ["data"] or any(isinstance(row, dict | list) for row in rows):
+            return rows
+    return [value]
 
-    with explained(path), tempfile.TemporaryDirectory() as folder:
-        readable = path.resolve()
-        if is_gzipped(path):  # Parquet is read from its end
-            with _open(path) as packed, (readable := Path(folder, "rows.parquet")).open("wb") as unpacked:
-                shutil.copyfileobj(packed, unpacked)
+
+def _json_values(file: IO[str], path: Path) -> Iterator[Any]:
+    """Values one after another. They are streamed for as long as each has a line of its own."""
+    decoder = json.JSONDecoder()
+    for line in filter(str.strip, file):
         try:
-            yield IterableDataset.from_parquet(glob.escape(str(readable)), batch_size=256).reshard()
-        except ArrowException as error:
-            raise ValueError(f"{path} is not a whole Parquet file: {error}") from None
+            yield json.loads(line)
+        except json.JSONDecodeError:
+            text, start = line + file.read(), 0
+            while (start := json.decoder.WHITESPACE.match(text, start).end()) < len(text):  # type: ignore[attr-defined]
+                try:
+                    value, start = decoder.raw_decode(text, start)
+                except json.JSONDecodeError as error:
+                    raise ValueError(f"{path} is not JSON: {error.msg}, at {text[error.pos :][:40]!r}.") from None
+                yield value
+
+
+def _json_records(file: IO[str], path: Path, names: tuple[str, ...]) -> Iterable[Any]:
+    values = _json_values(file, path)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1:
+        return _unwrapped(first[0], names)
+    return itertools.chain.from_iterable(map(_items, itertools.chain(first, values)))
+
+
+def open_parquet(path: Path) -> pyarrow.parquet.ParquetFile:
+    # Parquet is read from its end, which a compressed stream cannot do. Without a buffer, a row group is read whole.
+    source = pyarrow.BufferReader(_unpacked(path).read()) if codec(path) else path
+    return pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+
+
+def arrow_rows(batches: Iterable[pyarrow.RecordBatch]) -> Iterator[dict[str, Any]]:
+    return (without_nulls(row) for batch in batches for row in batch.to_pylist())
 
 
 def file_records(path: Path, column: str | None, encoding: str | None, delimiter: str | None) -> Iterator[Any]:
-    kind, names = suffix(path), (column.lower(),) if column else COLUMNS
-    if kind == ".parquet":
-        with parquet_rows(path) as rows:
-            yield from rows
-        return
-    with explained(path), _open(path) as raw, io.TextIOWrapper(raw, encoding or find_encoding(path)) as file:
-        if kind in PLAIN:
-            yield from iter(lambda: file.read(_PLAIN_PIECE), "")
-        elif kind in LINES:
-            for number, line in enumerate(_lines(file, path), 1):
-                yield json_line(line, f"Line {number} of {path}")
-        elif kind == ".json":
-            yield from _json_values(file, path, names)
-        else:
-            yield from _table_rows(file, path, names, delimiter)
+    kind = suffix(path)
+    with explained(path):
+        if kind == ".parquet":
+            yield from arrow_rows(open_parquet(path).iter_batches(256))
+            return
+        if kind == ".arrow":
+            yield from arrow_rows(pyarrow.ipc.open_stream(_unpacked(path)))
+            return
+        with open_text(path, encoding) as file:
+            if kind in PLAIN:
+                yield from iter(lambda: file.read(_PLAIN_PIECE), "")
+            elif kind in LINES:
+                for number, line in enumerate(_lines(file, path), 1):
+                    yield from json_line(line, f"Line {number} of {path}")
+            elif kind == ".json":
+                yield from _json_records(file, path, column_names(column))
+            else:
+                yield from table_rows(_lines(file, path), path, column_names(column), delimiter, kind == ".tsv")

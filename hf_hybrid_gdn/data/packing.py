@@ -1,6 +1,5 @@
 """Turns documents into rows of one length, and rows into batches, so that no document sees another."""
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,20 +49,6 @@ def pack(documents: Iterable[tuple[list[int], list[int]]], length: int) -> Itera
         yield from add(*document)
     spare = -len(columns["labels"]) % length
     yield from add([0] * spare, [IGNORED] * spare)
-
-
-def shuffled(rows: Iterable[Row], capacity: int, rng: random.Random) -> Iterator[Row]:
-    """The rows in random order, as far as holding `capacity` of them at a time allows."""
-    held: list[Row] = []
-    for row in rows:
-        if len(held) < capacity:
-            held.append(row)
-        else:
-            place = rng.randrange(capacity)
-            yield held[place]
-            held[place] = row
-    rng.shuffle(held)
-    yield from held
 
 
 def _padded(rows: Sequence[Any]) -> dict[str, Tensor]:

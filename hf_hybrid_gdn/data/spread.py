@@ -15,49 +15,56 @@ from .documents import Document
 _WHOLE = 2_000_000
 _PIECE = 32_768
 _OVERHEAD = 100
-_ROW_GROUPS = 64
+_ROW_GROUPS, _ROW_GROUP_SURPLUS = 64, 8
 # A document, and the chance that it had of being read.
 Drawn = tuple[Document, float]
 
 
-def _plain_block(file: IO[bytes], start: int) -> Iterator[str]:
+def _plain_block(file: IO[bytes], start: int, path: Path) -> Iterator[str]:
     file.seek(start)
-    block = file.read(_PIECE).lstrip(bytes(range(0x80, 0xC0)))  # the end of a character that began earlier
-    yield codecs.getincrementaldecoder(files.UTF8)().decode(block).replace("\r\n", "\n")
+    # A block may begin and end within a character.
+    block = file.read(_PIECE).lstrip(bytes(range(0x80, 0xC0)))
+    yield codecs.getincrementaldecoder("utf-8-sig")().decode(block).replace("\r\n", "\n")
 
 
 def _line_block(file: IO[bytes], start: int, path: Path) -> Iterator[Any]:
     """The rows whose lines begin in the block."""
     file.seek(max(start - 1, 0))
     while (place := file.tell()) < start + _PIECE and (line := file.readline(4 * files.LARGEST_RECORD)):
-        if len(line.decode(errors="ignore")) > files.LARGEST_RECORD:
+        if len(line) == 4 * files.LARGEST_RECORD:
             raise files.too_large(path)
         if place >= start:
-            yield files.json_line(line.decode(files.UTF8), f"The line at byte {place} of {path}")
+            yield from files.json_line(line.decode("utf-8-sig"), f"The line at byte {place} of {path}")
+
+
+def _blocks(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any, float]]:
+    read_block = _plain_block if files.suffix(path) in files.PLAIN else _line_block
+    with files.explained(path), path.open("rb") as file:
+        for start in range(0, path.stat().st_size, _PIECE):
+            if rng.random() < share:
+                yield from zip(read_block(file, start, path), itertools.repeat(share))
+
+
+def _row_groups(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any, float]]:
+    with files.explained(path), files.open_parquet(path) as file:
+        total = file.num_row_groups
+        count = min(max(math.ceil(share * total), _ROW_GROUPS), total)
+        # A row group can be read only from its start. Of large ones, that is all that there is time for.
+        chance = min(count / max(total, 1), _ROW_GROUP_SURPLUS * share)
+        for index in rng.sample(range(total), count):
+            rows = files.arrow_rows(file.iter_batches(256, row_groups=[index]))
+            wanted = math.ceil(file.metadata.row_group(index).num_rows * chance * total / count)
+            yield from zip(itertools.islice(rows, wanted), itertools.repeat(chance))
 
 
 def some_records(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any, float]] | None:
     """About `share` of the file's records from all over it, each with its chance. None if it must be read through."""
-    kind = files.suffix(path)
-
-    def row_groups() -> Iterator[tuple[Any, float]]:
-        with files.parquet_rows(path) as rows:
-            total = rows.num_shards
-            count = min(max(math.ceil(share * total), _ROW_GROUPS), total)
-            for index in rng.sample(range(total), count):
-                yield from zip(rows.shard(total, index), itertools.repeat(count / total))
-
-    def blocks() -> Iterator[tuple[Any, float]]:
-        with files.explained(path), path.open("rb") as file:
-            for start in range(0, path.stat().st_size, _PIECE):
-                if rng.random() < share:
-                    records = _plain_block(file, start) if kind in files.PLAIN else _line_block(file, start, path)
-                    yield from zip(records, itertools.repeat(share))
-
-    if kind == ".parquet":
-        return row_groups()
-    seekable = kind in (*files.PLAIN, *files.LINES) and not files.is_gzipped(path)
-    return blocks() if seekable and files.find_encoding(path) == files.UTF8 else None
+    if files.suffix(path) == ".parquet":
+        return _row_groups(path, share, rng)
+    if files.suffix(path) not in (*files.PLAIN, *files.LINES) or files.codec(path):
+        return None
+    with files.open_text(path) as file:
+        return _blocks(path, share, rng) if file.encoding.startswith("utf-8") else None
 
 
 def _size(document: Document) -> int:

@@ -1,7 +1,6 @@
 """The rows that a distillation trains on."""
 
 import itertools
-import random
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,16 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data.datapipes.iter import IterableWrapper, Shuffler
 
 from ..convert.calibration import Calibration
-from ..data.packing import Row, pack, shuffled
-from ..data.sources import TextSource, check_source, has_labels, is_indexed, open_dataset, read_documents, source_files
+from ..data.packing import Row, pack
+from ..data.sources import (
+    TextSource,
+    announce_text,
+    check_source,
+    has_labels,
+    is_indexed,
+    open_dataset,
+    read_documents,
+    source_files,
+    total_bytes,
+)
 from ..training.stepping import seeded
 
 _SHUFFLED_TOKENS = 2_000_000
 _TOKENS_PER_PASS = 32_000_000
 _HELD_BYTES = 200_000_000
 _MOST_PASSES = 10
+_ANNOUNCED_TOKENS = 200_000
 _NOTHING_TO_LEARN = "The data has nothing to train on: it is empty, or its chats have no assistant turns."
 
 
@@ -36,7 +47,7 @@ def tokenised_rows(source: Any) -> Any:
 def can_be_held(source: Any) -> bool:
     """Whether the source has an end, and is small enough to pack in advance."""
     if paths := source_files(source):
-        return sum(path.stat().st_size for path in paths) <= _HELD_BYTES
+        return total_bytes(paths) <= _HELD_BYTES
     rows = TextSource.of(source).source
     return is_indexed(open_dataset(rows) if isinstance(rows, Mapping) else rows)
 
@@ -51,6 +62,18 @@ def packed_rows(
         for ids, labels in read_documents(source, tokenizer, tokens, generator)
     )
     return pack(filter(has_labels, documents), length)
+
+
+def announce_start(source: Any, tokenizer: Any) -> None:
+    """Tell the user what the run's text begins with. An iterator is left alone, since it can be read only once."""
+    if source is None or isinstance(TextSource.of(source).source, Iterator | Tensor):
+        return
+    read, tokens = [], 0
+    for ids, _ in read_documents(source, tokenizer):
+        read.append(ids)
+        if (tokens := tokens + len(ids)) >= _ANNOUNCED_TOKENS:
+            break
+    announce_text(source, tokenizer, read, is_whole=tokens < _ANNOUNCED_TOKENS)
 
 
 def held_rows(source: Any, tokenizer: Any, length: int, tokens: int | None = None) -> Any:
@@ -83,9 +106,9 @@ class RowStream(IterableDataset):
             rows = packed_rows(self.source, self.tokenizer, self.length, tokens, generator)
             # Files come in order, and a run may need only a little of them.
             capacity = _SHUFFLED_TOKENS // self.length + 1 if source_files(self.source) else held
-            rows = shuffled(rows, capacity, random.Random(generator.initial_seed()))
+            shuffled = Shuffler(IterableWrapper(rows, deepcopy=False), buffer_size=capacity)
             count = 0
-            for row in rows:
+            for row in shuffled.set_seed(generator.initial_seed()):
                 count += self.length
                 yield row
             if not count:

@@ -16,6 +16,7 @@ from jinja2 import TemplateError
 from ..data import files
 from ..data.documents import Document, NoColumnError
 from ..data.sources import TextSource, check_source, documents, source_files
+from ..templates import opening_turns, prompt_ids
 
 _PROMPT_COLUMNS = ("prompt", "instruction", "question")
 _SHORTEST_ANSWER = 16
@@ -69,7 +70,7 @@ def _given_chats(source: Any, tokenizer: Any, count: int) -> Iterator[Chat]:
     for document in found:
         if isinstance(document, Mapping):
             document = tokenizer.decode(torch.as_tensor(document["input_ids"]), skip_special_tokens=True)
-        chat = [{"role": "user", "content": document}] if isinstance(document, str) else list(document)
+        chat = [{"role": "user", "content": document}] if isinstance(document, str) else document
         # The answer that a data set stores is the one to be written here.
         while chat and chat[-1]["role"] == "assistant":
             chat.pop()
@@ -77,10 +78,7 @@ def _given_chats(source: Any, tokenizer: Any, count: int) -> Iterator[Chat]:
 
 
 def _rendered(chat: Chat, tokenizer: Any) -> Prompt:
-    ids = tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_dict=True, tokenizer_kwargs={"verbose": False}
-    )
-    return Prompt(chat, ids["input_ids"])
+    return Prompt(chat, prompt_ids(tokenizer, chat, getattr(chat, "tools", None)))
 
 
 def _given_prompts(source: Any, tokenizer: Any, count: int, room: int) -> list[Prompt]:
@@ -117,7 +115,8 @@ def read_prompts(source: Any, tokenizer: Any, count: int, context: int) -> tuple
     if source is not None:
         return _given_prompts(source, tokenizer, count, room), None
     try:
-        prompts = [_rendered(chat, tokenizer) for chat in built_in_chats()]
+        first_turns = opening_turns(tokenizer) or []
+        prompts = [_rendered([*first_turns, *chat], tokenizer) for chat in built_in_chats()]
     except (TemplateError, TypeError) as error:
         return [], f"the chat template refuses the built-in prompts ({error}). Give your own as `prompts`"
     fitting = [prompt for prompt in prompts if len(prompt.ids) <= room][:count]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..templates import opening_turns, prompt_ids
 from .sampling import continue_text, stop_tokens
 
 REQUESTS = (
@@ -39,18 +39,11 @@ def _prompt(tokenizer: Any, text: Tensor, start: int, length: int, rng: random.R
     passage = tokenizer.decode(text[start : start + size], skip_special_tokens=True)
     request = rng.choice(REQUESTS)
     content = f"{passage}\n\n{request}" if rng.random() < 0.7 else f"{request}\n\n{passage}"
-    chat = [{"role": "user", "content": content}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+    return prompt_ids(tokenizer, [*(opening_turns(tokenizer) or []), {"role": "user", "content": content}])
 
 
 def can_chat(tokenizer: Any) -> bool:
-    if tokenizer is None or not tokenizer.chat_template:
-        return False
-    try:
-        tokenizer.apply_chat_template([{"role": "user", "content": REQUESTS[0]}], add_generation_prompt=True)
-    except TemplateError:
-        return False
-    return True
+    return opening_turns(tokenizer) is not None
 
 
 def sample_chats(

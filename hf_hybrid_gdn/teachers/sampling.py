@@ -13,6 +13,7 @@ from transformers import DynamicCache, DynamicLayer, PreTrainedModel, StaticCach
 from ..capacity import device_memory
 from ..model.configuration_hybrid_gdn import FULL
 from ..model.replay import StepReplay, can_replay
+from ..templates import opening_turns, prompt_ids
 
 # Openings that lead a model into the main kinds of text. A random word fills the gap.
 _OPENINGS = (
@@ -74,12 +75,11 @@ def _prompts(tokenizer: Any, config: Any, generator: torch.Generator) -> list[li
     pieces = (piece.strip() for piece in tokenizer.batch_decode(ids % len(tokenizer)))
     words = [piece for piece in pieces if piece.isalpha() and len(piece) > 3][:_PROMPTS] or ["text"]
     openings, requests, prompts = itertools.cycle(_OPENINGS), itertools.cycle(_REQUESTS), []
+    first_turns = opening_turns(tokenizer)
     for i, word in zip(range(_PROMPTS), itertools.cycle(words)):
-        if tokenizer.chat_template and i % _CHAT_EVERY == 0:
-            chat = [{"role": "user", "content": next(requests).format(word=word)}]
-            prompts.append(
-                tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-            )
+        if first_turns is not None and i % _CHAT_EVERY == 0:
+            chat = [*first_turns, {"role": "user", "content": next(requests).format(word=word)}]
+            prompts.append(prompt_ids(tokenizer, chat))
         else:
             prompts.append(tokenizer(next(openings).format(word=word, Word=word.capitalize()))["input_ids"])
     return prompts

@@ -54,8 +54,7 @@ def layouts(column):
 @pytest.mark.parametrize(
     ("column", "newline", "packed"), [("text", "\n", False), ("Text", "\r\n", True), ("content", "\r\n", False)]
 )
-def test_messy_files_give_the_clean_tokens(tmp_path, monkeypatch, encoding, column, newline, packed):
-    monkeypatch.setattr(files, "_JSON_PIECE", 16)
+def test_messy_files_give_the_clean_tokens(tmp_path, encoding, column, newline, packed):
     for name, content in (layouts(column) | {"plain.txt": CLEAN, "plain.md": CLEAN}).items():
         data, path = content.replace("\n", newline).encode(encoding), tmp_path / (name + ".gz" * packed)
         path.write_bytes(gzip.compress(data) if packed else data)
@@ -109,14 +108,59 @@ def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, name, content, 
         ("a.json", b'[{"text": "a"}, {"text": ', "not JSON"),
         ("a.txt.gz", gzip.compress(b"Some text. " * 99)[:-12], "damaged"),
         ("a.txt", bytes(100), "binary"),
-        ("a.parquet", b"PAR1 and no more", "not a whole Parquet"),
+        ("a.jsonl", b'[\n{"text": "a"}\n]', "Line 1 .*rename it to .json"),
+        ("a.csv", b"Reviews, May\nid,text\n1,Hello\n", "could be line 2, or 'Reviews, May'"),
+        ("a.csv", b"kind,body\ntext,Hello\n", "could be line 2.*--column"),
+        ("a.json", b'{"body": "Hello", "tags": ["news"]}', "row 1 of .*--column"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b"}\n{"body": "c"}', "row 3 of"),
+        ("a.parquet", b"PAR1 and no more", "damaged.*Parquet"),
     ],
-    ids=["cells", "quote", "json", "gzip", "binary", "parquet"],
+    ids=["cells", "quote", "json", "gzip", "binary", "array", "title", "data row", "tags", "later row", "parquet"],
 )
 def test_a_broken_file_says_why(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "texts"),
+    [
+        ("a.tsv", b'id\ttext\n1\t"It began\n2\tand ended."\n', {}, ['"It began', 'and ended."']),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said.\n2\t"Open\n3\tEnd', {}, ['"Hi," she said.', '"Open', "End"]),
+        ("a.csv", b'id, text\n1, "Hello, you"\n2, Bye\n', {}, ["Hello, you", "Bye"]),
+        ("a.csv", b"\xef\xbb\xbftext\nhello\n", {"encoding": "utf-8"}, ["hello"]),
+        ("a.txt", "café".encode("utf-8-sig"), {"encoding": "cp1252"}, ["café"]),
+        ("a.jsonl", b'{"text": "cut \\ud83d"}', {}, ["cut \ufffd"]),
+        ("a.jsonl", gzip.compress(b'{"text": "packed"}'), {}, ["packed"]),
+    ],
+    ids=["joined", "prose", "spaces", "mark", "mark wins", "half an emoji", "no suffix"],
+)
+def test_files_as_people_save_them(tmp_path, name, content, options, texts):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name, **options) == "<end>".join(texts)
+
+
+def test_a_datasets_folder_is_never_taken_for_its_readme(tmp_path):
+    (tmp_path / "README.md").write_text("A card.")
+    (tmp_path / "train.xlsx").write_bytes(b"PK" * 99)
+    with pytest.raises(FileNotFoundError, match=r"Not read: train\.xlsx"):
+        read(tmp_path)
+    (tmp_path / "test.jsonl").write_text('"The data."')
+    with pytest.warns(UserWarning, match=r"Not read: train\.xlsx"):
+        assert read(tmp_path) == "The data."
+
+
+def test_paths_are_never_taken_for_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books/a.txt").write_text("A book.")
+    (tmp_path / "b.txt").write_text("A file.")
+    assert read(["b.txt", "books"]) == "A file.<end>A book."
+    with pytest.raises(FileNotFoundError, match="boks"):
+        read(["b.txt", "boks"])
+    with pytest.raises(ValueError, match="empty string"):
+        read("")
 
 
 @pytest.mark.parametrize("source", ["data/train", "data/*.txt", "data", ["notes.txt"], "~/absent/x", "a/b.jsonl.gz"])
@@ -127,9 +171,7 @@ def test_what_looks_like_a_missing_path_is_an_error(tmp_path, monkeypatch, sourc
         check_source(source)
 
 
-@pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')]
-)
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", 'text\n"')])
 def test_a_huge_record_is_refused_without_reading_it(tmp_path, name, start):
     with (tmp_path / name).open("w") as file:
         file.write(start + "x" * 40_000_000)
@@ -150,7 +192,7 @@ def test_a_large_file_is_sampled_evenly_in_bounded_memory(tmp_path, monkeypatch,
             ".txt": "".join(rows),
             ".jsonl": "\n".join(json.dumps({"text": row}, ensure_ascii=False) for row in rows),
             ".csv": "\n".join(["text", *rows]),
-            ".json": json.dumps(rows, ensure_ascii=False),
+            ".json": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
         }[files.suffix(path)].encode()
         path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     monkeypatch.setattr(files, "_PLAIN_PIECE", 100_000)

@@ -4,7 +4,7 @@ import datasets
 import pytest
 import torch
 
-from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
+from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, TextSource
 from hf_hybrid_gdn.convert.calibration import read_calibration
 from hf_hybrid_gdn.data.sources import read_tokens
 from tests import tiny
@@ -45,8 +45,8 @@ def test_every_kind_of_source_gives_the_same_tokens(sources):
 def test_a_hub_id_is_streamed(monkeypatch):
     calls, splits = [], {"train": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}
     monkeypatch.setattr(datasets, "load_dataset", lambda *args, **options: calls.append((args, options)) or splits)
-    assert read("owner/some-texts_v1.0") == "<end>".join(TEXTS)
-    assert calls == [(("owner/some-texts_v1.0",), {"streaming": True})]
+    assert read(TextSource("owner/some-texts_v1.0", token="mine")) == "<end>".join(TEXTS)
+    assert calls == [(("owner/some-texts_v1.0",), {"streaming": True, "token": "mine"})]
 
 
 def test_chats_are_rendered_by_the_template():
