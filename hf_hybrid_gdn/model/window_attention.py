@@ -13,6 +13,8 @@ from .layout import TokenLayout
 from .recurrence import widened
 
 MASKED = -1e30
+# A CPU takes a long sequence in parts with about this many scores, which then stay in its caches.
+_CPU_PART = 800_000
 
 
 def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
@@ -38,6 +40,12 @@ def _in_blocks(q: Tensor, recent: Tensor, index: Tensor, softcap: float | None) 
     window = recent.shape[1] - length
     size = min(CHUNK, length)
     spare = -length % size
+    part = CHUNK * max(_CPU_PART // (CHUNK * len(q) * q.shape[2] * groups * (window + CHUNK)), 1)
+    if q.device.type == "cpu" and length > part:
+        spans = zip(q.split(part, 1), index.split(part, 1), range(0, length, part), strict=True)
+        parts = [_in_blocks(own, recent[:, start : start + window + part], at, softcap) for own, at, start in spans]
+        outputs, log_masses = zip(*parts, strict=True)
+        return torch.cat(outputs, 1), torch.cat(log_masses, 1)
 
     def padded(x: Tensor) -> Tensor:
         return F.pad(x, (0, 0, 0, 0, 0, 0, 0, spare)) if spare else x
@@ -58,7 +66,9 @@ def _in_blocks(q: Tensor, recent: Tensor, index: Tensor, softcap: float | None) 
     scores = scores.where(visible, MASKED)
     weights = scores.softmax(-1)
     output = (weights.flatten(3, 4) @ values.mT).unflatten(3, (groups, size))
-    return tokens(output), tokens(scores.logsumexp(-1, keepdim=True))
+    # Any weight is exp(score - log-mass), and the largest says so most exactly. `logsumexp` would redo the softmax.
+    top, place = scores.max(-1, keepdim=True)
+    return tokens(output), tokens(top - weights.gather(-1, place).log())
 
 
 class _FlashWindow(torch.autograd.Function):
