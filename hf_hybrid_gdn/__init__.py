@@ -2,13 +2,25 @@
 
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from .convert import Recipe
 from .data.sources import TextSource
-from .distill.lora import lora_config
+from .distill.lora import lora_config, register_default_targets
 from .evaluate import Evaluation, evaluate
-from .model import HybridGDNConfig, HybridGDNForCausalLM, HybridGDNModel
+from .model import (
+    HybridGDNConfig,
+    HybridGDNForCausalLM,
+    HybridGDNForSequenceClassification,
+    HybridGDNForTokenClassification,
+    HybridGDNModel,
+)
 from .planning import Plan, plan
 from .publish import Export, export
 from .version import __version__
@@ -21,6 +33,9 @@ if TYPE_CHECKING:
 AutoConfig.register(HybridGDNConfig.model_type, HybridGDNConfig, exist_ok=True)
 AutoModel.register(HybridGDNConfig, HybridGDNModel, exist_ok=True)
 AutoModelForCausalLM.register(HybridGDNConfig, HybridGDNForCausalLM, exist_ok=True)
+AutoModelForSequenceClassification.register(HybridGDNConfig, HybridGDNForSequenceClassification, exist_ok=True)
+AutoModelForTokenClassification.register(HybridGDNConfig, HybridGDNForTokenClassification, exist_ok=True)
+register_default_targets()
 
 __all__ = [
     "Evaluation",
@@ -30,6 +45,8 @@ __all__ = [
     "HybridDistillationTrainer",
     "HybridGDNConfig",
     "HybridGDNForCausalLM",
+    "HybridGDNForSequenceClassification",
+    "HybridGDNForTokenClassification",
     "HybridGDNModel",
     "Plan",
     "Recipe",
@@ -43,7 +60,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Trainer brings in peft, datasets and pandas, which take seconds to import and which conversion does not need.
+    # Trainer brings in datasets and pandas, which take seconds to import and which conversion does not need.
     if name in ("FadeReadout", "HybridDistillationArguments", "HybridDistillationTrainer"):
         from .distill import trainer
 

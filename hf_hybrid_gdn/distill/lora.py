@@ -1,9 +1,11 @@
 """The LoRA configuration that suits a hybrid."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from peft import LoraConfig
+from peft import LoraConfig
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+from ..model import HybridGDNConfig
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "a_proj", "b_proj", "g_proj", "far_proj")
 _MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "shared_mlp.input_linear", "shared_mlp.output_linear")
@@ -11,7 +13,12 @@ _IN_FULL = ("decay_bias", "conv1d", "linear_attn.norm", "q_map", "k_map", "v_map
 _MEMORY_GATES = ("linear_attn.gates", "write_bias", "far_bias", "output_bias")
 
 
-def lora_config(r: int = 16, *, mlp: bool = False, **options: Any) -> "LoraConfig":
+def register_default_targets() -> None:
+    """A bare `LoraConfig()` adapts the queries and values, as it does for a Llama. Every kind of layer has them."""
+    TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[HybridGDNConfig.model_type] = ["q_proj", "v_proj", "qkv_proj"]
+
+
+def lora_config(r: int = 16, *, mlp: bool = False, **options: Any) -> LoraConfig:
     """LoRA on every projection of the GDN and attention layers, with the GDN layers' small parameters in full.
 
     Args:
@@ -23,8 +30,6 @@ def lora_config(r: int = 16, *, mlp: bool = False, **options: Any) -> "LoraConfi
         >>> lora_config(r=8).lora_alpha
         16
     """
-    from peft import LoraConfig
-
     defaults: dict[str, Any] = {
         "lora_alpha": 2 * r,
         "task_type": "CAUSAL_LM",

@@ -12,11 +12,11 @@ from .dispatch import fla_convolution, has_fla
 from .fused import is_plain, may_fuse, may_fuse_step
 from .layout import TokenLayout
 from .memory import LayerMemory
-from .mixer import Decay, GatedRMSNorm, ProjectedGates, Role
+from .mixer import Decay, GatedRMSNorm, ProjectedGates, Role, TrainedInFull
 from .recurrence import widened
 
 
-class CausalConvolution(nn.Module):
+class CausalConvolution(TrainedInFull):
     """One short filter per channel. It starts as the identity."""
 
     def __init__(self, channels: int, width: int) -> None:
@@ -33,7 +33,7 @@ class CausalConvolution(nn.Module):
         channels, _, width = self.weight.shape
         if reach is None and stream.shape[1] > width:
             # As an image with channels last, the stream is filtered without being transposed.
-            return F.conv2d(stream.mT[:, :, None], self.weight[:, None], groups=channels)[:, :, 0].mT
+            return F.conv2d(stream.mT[:, :, None], self.weight[:, None].to(stream.dtype), groups=channels)[:, :, 0].mT
         taps = stream.unfold(1, width, 1)
         if reach is not None:
             taps = taps * (torch.arange(width - 1, -1, -1, device=reach.device) <= reach[..., None, None])

@@ -15,7 +15,7 @@ from .configuration_hybrid_gdn import HybridGDNConfig
 from .fused import fork_point, is_plain, on_device, run_from
 from .layout import TokenLayout
 from .memory import LayerMemory
-from .mixer import Decay, FullPrecision, Role
+from .mixer import Decay, FullPrecision, Role, TrainedInFull
 from .sliding import HeadMap, SlidingMixer
 from .sliding_call import in_place_pass
 from .sliding_ops import GATES, Weights, log_departed
@@ -23,7 +23,7 @@ from .sliding_ops import GATES, Weights, log_departed
 _READ_EPSILON = 1e-8
 
 
-class Gates(nn.Module):
+class Gates(TrainedInFull):
     """Each head's four scalars, linear in the input. Not an `nn.Linear`, which quantisers would round."""
 
     def __init__(self, heads: int, width: int) -> None:
@@ -35,7 +35,7 @@ class Gates(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, T, hidden] -> [B, T, H, 4]."""
-        return F.linear(x, self.weight.flatten(0, 1)).unflatten(-1, (-1, len(GATES)))
+        return F.linear(x, self.weight.flatten(0, 1).to(x.dtype)).unflatten(-1, (-1, len(GATES)))
 
 
 class GateBias(FullPrecision):
@@ -67,7 +67,7 @@ class FarBias(FullPrecision):
         return gate + self.bias + self.growth * log_departed(departed)
 
 
-class ReadNorm(nn.Module):
+class ReadNorm(TrainedInFull):
     """RMSNorm(read) * gain * 2 sigmoid(gate), with a gain for each head and channel."""
 
     def __init__(self, heads: int, width: int) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from .cache_layers import COMPLETED, RecurrentLayer
 from .configuration_hybrid_gdn import HYBRID, LINEAR, HybridGDNConfig
 from .layout import TokenLayout
 
@@ -22,8 +23,21 @@ def fit_cache(cache: Cache, config: HybridGDNConfig) -> None:
     if not all(i < len(cache.layers) and isinstance(cache.layers[i], LinearAttentionCacheLayerMixin) for i in linear):
         raise ValueError(
             f"This {type(cache).__name__} has no room for the GDN layers' states. "
-            "Use DynamicCache(config=model.config) or StaticCache(config=model.config, max_cache_len=...)."
+            "Use DynamicCache(config=model.config) or StaticCache(config=model.config, max_cache_len=...). "
+            "peft's prefix tuning makes such a cache, and cannot be used: take prompt tuning or LoRA."
         )
+    # `generate` and users make stock layers. Their class is changed in place, as callers keep hold of the cache.
+    if not torch.compiler.is_compiling():
+        for layer in cache.layers:
+            if type(layer) in COMPLETED:
+                layer.__class__ = COMPLETED[type(layer)]
+
+
+def note_call(cache: Cache | None, length: int, layout: TokenLayout) -> None:
+    """Tell a cache that records its past what it is about to be given."""
+    for layer in () if cache is None else cache.layers:
+        if isinstance(layer, RecurrentLayer) and layer.record_past:
+            layer.note_call(length, None if layout.real is None else layout.pads_back(layout.real))
 
 
 class LayerMemory:
@@ -72,9 +86,13 @@ class LayerMemory:
         """Append `new` [B, T, C] to slot 0, and return it behind the `size` entries that came before."""
         stream = layout.join(self.history(0, size, new), new)
         self.append(0, size, new)
-        if self.cache is not None and layout.real is not None and not self.recording:
+        if self.cache is not None and layout.real is not None:
             # Pads must not push real tokens out of the history.
-            self.cache.get_conv_state(self.layer_idx, 0).copy_(stream[:, -size:].mT)
+            histories = self.cache.layers[self.layer_idx].conv_states
+            if self.recording:
+                histories[0] = stream.mT
+            else:
+                histories[0].copy_(stream[:, -size:].mT)
         return stream
 
     def store(self, states: list[Tensor]) -> None:

@@ -1,9 +1,10 @@
 """What every kind of GDN layer shares: the decay, the recurrence, and the roles of the parameters."""
 
+import copy
 import enum
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,20 @@ class FullPrecision(nn.Module):
         return super()._apply(never_half, recurse)
 
 
+class TrainedInFull(nn.Module):
+    """A small module that peft trains whole, among its `modules_to_save`. It must take inputs of any precision.
+
+    peft trains a deep copy, and unlike its own weights leaves that in half precision. There fp16 overflows, and bf16
+    rounds the steps away. So a copy of this module alone is fp32, and a copy of a model that holds it is unchanged.
+    """
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        is_alone = not memo
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        return twin.float() if is_alone and any(p.dtype.itemsize < 4 for p in twin.parameters()) else twin
+
+
 class Decay(FullPrecision):
     """g = -exp(A_log) * softplus(a + dt_bias)."""
 
@@ -64,7 +79,7 @@ class Decay(FullPrecision):
         return -widened(self.A_log).exp() * F.softplus(widened(a) + self.dt_bias)
 
 
-class GatedRMSNorm(nn.Module):
+class GatedRMSNorm(TrainedInFull):
     """RMSNorm(x) * SiLU(gate), with one weight shared by the heads."""
 
     def __init__(self, width: int, eps: float) -> None:

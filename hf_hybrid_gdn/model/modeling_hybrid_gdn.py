@@ -11,15 +11,12 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_MAPPING,
     Cache,
-    CompileConfig,
     DynamicCache,
     GenerationConfig,
-    GenerationMixin,
     PreTrainedModel,
-    StaticCache,
 )
 from transformers import initialization as init
-from transformers.generation import GenerationMode
+from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
@@ -30,12 +27,12 @@ from .adoption import Adopter
 from .attention import family_of
 from .blocks import use_fast_norms, wire_block
 from .configuration_hybrid_gdn import HybridGDNConfig
+from .generation import HybridGenerationMixin
 from .masks import flash_boundaries, prepare_masks
-from .memory import fit_cache
+from .memory import fit_cache, note_call
 from .memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
 from .mixer import RecurrentMixer
 from .package import package_module
-from .replay import StepReplay, can_replay, is_worth_replaying
 from .saved_files import ACCESS_OPTIONS, HUB_OPTIONS, optional_file
 from .version_1 import accepts_objective
 from .window_attention import soft_capped
@@ -46,8 +43,9 @@ _AUTO_MAP = {
     "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",
     "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
     "AutoModelForCausalLM": "modeling_hybrid_gdn.HybridGDNForCausalLM",
+    "AutoModelForSequenceClassification": "modeling_hybrid_gdn.HybridGDNForSequenceClassification",
+    "AutoModelForTokenClassification": "modeling_hybrid_gdn.HybridGDNForTokenClassification",
 }
-_ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
@@ -175,6 +173,8 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         )
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
+            fit_cache(cache, self.config)
+        note_call(cache, inputs_embeds.shape[1], layout)
 
         for name in _OUTPUT_OPTIONS:
             if kwargs.get(name) is None and getattr(self.config, name):
@@ -193,7 +193,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         )
 
 
-class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
+class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
     """A hybrid language model. Make one with `from_teacher`, and load it as any other.
 
     Attributes:
@@ -282,7 +282,10 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if (path := optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
             model = loaded[0] if isinstance(loaded, tuple) else loaded
-            model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
+            try:
+                model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
+            except ValueError as error:
+                raise ValueError(f"{path} is damaged ({error}). Fetch it again, or delete it.") from None
         return loaded
 
     def save_report(self, folder: Path) -> None:
@@ -315,6 +318,8 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
             teacher_digest = check_memory_only(self, folder, destination.get("token"))
             # With no tensors, Transformers writes everything but the weights.
             kwargs["state_dict"] = {}
+        # Transformers lets a teacher's odd settings pass only until anything changes them, which Trainer does.
+        self.generation_config._original_object_hash = hash(self.generation_config)
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
         if not self.should_save_on_this_rank(is_main_process):
             return
@@ -341,49 +346,6 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         if memory_only:
             raise ImportError("Pushing with `memory_only` needs the hf-hybrid-gdn package: install it first.")
         return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
-
-    def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
-        """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""
-        if compile_config is None and can_replay(self):
-            return StepReplay(self)
-        return super().get_compiled_call(compile_config)
-
-    def _prepare_cache_for_generation(
-        self,
-        generation_config: GenerationConfig,
-        model_kwargs: dict[str, Any],
-        generation_mode: GenerationMode,
-        batch_size: int,
-        max_cache_length: int,
-    ) -> None:
-        rows = batch_size * generation_config.num_return_sequences
-        is_plain = model_kwargs.get("cache") is None and generation_mode in _ONE_TOKEN_A_STEP
-        if is_plain and is_worth_replaying(self, generation_config, rows, max_cache_length):
-            model_kwargs["cache"] = StaticCache(config=self.config, max_cache_len=max_cache_length)
-        else:
-            super()._prepare_cache_for_generation(
-                generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
-            )
-
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    def prepare_inputs_for_generation(
-        self,
-        input_ids: Tensor,
-        next_sequence_length: int | None = None,
-        cache: Cache | None = None,
-        attention_mask: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        # Beyond this length Phi-3's LongRoPE turns by other angles, so its `generate` reads the text again.
-        switch = getattr(self.config.teacher_config, "original_max_position_embeddings", None)
-        long_rope = "longrope" in self.config.rope_types
-        if long_rope and switch and cache is not None and cache.get_seq_length() <= switch < input_ids.shape[1]:
-            cache = None
-            next_sequence_length = None
-        return super().prepare_inputs_for_generation(
-            input_ids, next_sequence_length, cache, attention_mask, inputs_embeds, **kwargs
-        )
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """The logits for the decoder's last hidden states, scaled and capped as the teacher's are."""
@@ -433,6 +395,39 @@ class HybridGDNForCausalLM(HybridGDNPreTrainedModel, GenerationMixin):
         )
 
 
+# The generic heads' own `__init__` asks `AutoModel` for the decoder, which it knows only if the package is installed.
+class HybridGDNForSequenceClassification(GenericForSequenceClassification, HybridGDNPreTrainedModel):
+    """A student with a head that scores a whole text, as a classifier or a reward model does.
+
+    Example:
+        >>> AutoModelForSequenceClassification.from_pretrained("out", num_labels=3)  # doctest: +SKIP
+    """
+
+    def __init__(self, config: HybridGDNConfig) -> None:
+        HybridGDNPreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = HybridGDNModel(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+
+class HybridGDNForTokenClassification(GenericForTokenClassification, HybridGDNPreTrainedModel):
+    """A student with a head that scores each token.
+
+    Example:
+        >>> AutoModelForTokenClassification.from_pretrained("out", num_labels=9)  # doctest: +SKIP
+    """
+
+    def __init__(self, config: HybridGDNConfig) -> None:
+        HybridGDNPreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = HybridGDNModel(config)
+        dropout = getattr(config, "classifier_dropout", None)
+        self.dropout = nn.Dropout(0.1 if dropout is None else dropout)
+        self.score = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+
 def scale_logits(logits: Tensor, config: HybridGDNConfig) -> Tensor:
     """What families do after their language-modelling head: Cohere multiplies, Granite divides and Gemma caps."""
     teacher_config = config.teacher_config
@@ -445,3 +440,5 @@ def scale_logits(logits: Tensor, config: HybridGDNConfig) -> Tensor:
 
 HybridGDNModel.register_for_auto_class("AutoModel")
 HybridGDNForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+HybridGDNForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")
+HybridGDNForTokenClassification.register_for_auto_class("AutoModelForTokenClassification")

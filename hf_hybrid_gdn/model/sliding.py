@@ -12,14 +12,14 @@ from .configuration_hybrid_gdn import HybridGDNConfig
 from .dispatch import rollback_ends
 from .layout import TokenLayout, take
 from .memory import LayerMemory
-from .mixer import RecurrentMixer, Role
+from .mixer import RecurrentMixer, Role, TrainedInFull
 from .recurrence import widened
 from .ring import Ring, entry_width
 from .sliding_ops import Weights
 from .window_attention import MASKED, window_attention
 
 
-class HeadMap(nn.Module):
+class HeadMap(TrainedInFull):
     """One linear map per head. It starts as the identity."""
 
     def __init__(self, heads: int, width: int) -> None:
@@ -31,7 +31,8 @@ class HeadMap(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, T, heads, D] -> [B, T, H, D]. With fewer heads than maps, each serves a group of them."""
-        return torch.einsum("btkd,kged->btkge", x, self.weight.unflatten(0, (x.shape[2], -1))).flatten(2, 3)
+        by_group = self.weight.to(x.dtype).unflatten(0, (x.shape[2], -1))
+        return torch.einsum("btkd,kged->btkge", x, by_group).flatten(2, 3)
 
 
 @dataclass(frozen=True)
