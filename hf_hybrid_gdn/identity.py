@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +34,25 @@ def identity(
     if text is not None:
         digest.update(_values_digest(text, torch.long))
     return digest.hexdigest()[:24]
+
+
+def file_digests(paths: Iterable[Path]) -> list[str]:
+    """Settings that stand for the files' contents."""
+
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(digest, paths))
+
+
+def tokenizer_settings(tokenizer: Any) -> list[Any] | None:
+    """Settings that stand for what a tokenizer makes of texts and chats."""
+    if tokenizer is None:
+        return None
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return [rules, tokenizer.chat_template, tokenizer.special_tokens_map]
 
 
 def whole_weights(model: Any) -> dict[str, Tensor] | None:

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from peft import PeftModel
 from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
@@ -14,6 +15,7 @@ from .model import HybridGDNConfig, HybridGDNForCausalLM
 from .model.saved_files import optional_file
 
 _ADVICE = "Give a Hub model id or a saved model's folder."
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 @contextmanager
@@ -32,23 +34,60 @@ def explaining_missing(name: str | os.PathLike) -> Iterator[None]:
 
 def config_fields(name: str | os.PathLike, **hub: Any) -> dict[str, Any]:
     """The contents of a model's config.json."""
-    with explaining_missing(name):
+    if os.path.isfile(name) and not str(name).endswith(".json"):
+        raise NotADirectoryError(f"{name} is a file. GGUF and other single files are not read. {_ADVICE}")
+    with explaining_missing(name), explaining_config(name):
         fields, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if not fields and optional_file(name, ADAPTER_CONFIG_NAME, hub):
+        raise ValueError(f"{name} is a peft adapter. Merge it into its model with merge_and_unload(), and save that.")
     if not fields:
         raise FileNotFoundError(f"{name} has no config.json. {_ADVICE}")
     return fields
+
+
+@contextmanager
+def explaining_config(name: object) -> Iterator[None]:
+    """Transformers checks few of a configuration's fields, and fails in many ways on a wrong one."""
+    try:
+        yield
+    except (AssertionError, AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
+        raise ValueError(
+            f"No model can be built from the config.json of {name} ({type(error).__name__}: {error}). "
+            "Restore that file, or upgrade Transformers."
+        ) from error
+
+
+def load_whole(load: Callable[..., Any], name: str | os.PathLike, **options: Any) -> Any:
+    """Call a `from_pretrained`, and refuse a checkpoint that Transformers would fill up with random weights."""
+    with explaining_missing(name), explaining_config(name):
+        model, info = load(name, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+    if missing := info["missing_keys"]:
+        raise ValueError(f"The checkpoint {name} lacks {min(missing)} and {len(missing) - 1} more. Give a whole model.")
+    if info["mismatched_keys"]:
+        key, saved, expected = min(info["mismatched_keys"])
+        raise ValueError(
+            f"In {name}, {key} has the shape {list(saved)}, and config.json asks for {list(expected)}. "
+            "Restore the config.json that belongs to these weights."
+        )
+    return model
 
 
 def student_config(name: str | os.PathLike) -> HybridGDNConfig:
     fields = config_fields(name)
     if fields.get("model_type") != HybridGDNConfig.model_type:
         raise ValueError(f"{name} is not a student. Make one with: hybrid-gdn convert TEACHER OUT")
-    return HybridGDNConfig.from_dict(fields)
+    with explaining_config(name):
+        return HybridGDNConfig.from_dict(fields)
 
 
 def load_student(name: str | os.PathLike, **options: Any) -> HybridGDNForCausalLM:
     student_config(name)
-    return HybridGDNForCausalLM.from_pretrained(name, use_safetensors=True, **options)
+    return load_whole(HybridGDNForCausalLM.from_pretrained, name, use_safetensors=True, **options)
+
+
+def load_tokenizer(name_or_path: str | os.PathLike, **hub: Any) -> Any:
+    # Where mistral-common is installed, a Mistral would get a tokenizer with no template, which a student cannot save.
+    return AutoTokenizer.from_pretrained(name_or_path, mistral_format=False, trust_remote_code=False, **hub)
 
 
 def find_tokenizer(name_or_path: str | os.PathLike | None, **hub: Any) -> Any:
@@ -56,9 +95,13 @@ def find_tokenizer(name_or_path: str | os.PathLike | None, **hub: Any) -> Any:
     if not name_or_path:
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path, **hub)
-    except (OSError, ValueError):
-        return None
+        tokenizer = load_tokenizer(name_or_path, **hub)
+    except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file
+        if not any(optional_file(name_or_path, file_name, hub) for file_name in _TOKENIZER_FILES):
+            return None
+        raise ValueError(
+            f"The tokenizer of {name_or_path} cannot be loaded: {error}\nFetch its files again, or give another."
+        ) from error
     # From a folder without tokenizer files, some families build a tokenizer that knows only special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
@@ -89,8 +132,6 @@ def load_merged_student(name: str | os.PathLike, **options: Any) -> HybridGDNFor
     base = adapter_base(name)
     student = load_student(base or name, **options)
     if base is not None:
-        from peft import PeftModel
-
         if optional_file(name, ADAPTER_SAFE_WEIGHTS_NAME, {}) is None:
             raise FileNotFoundError(f"{name} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Save the adapter as safetensors.")
         adapted = PeftModel.from_pretrained(student, os.fspath(name))

@@ -19,7 +19,7 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _USER_ERRORS = (
-    *(ValueError, TypeError, OSError, FloatingPointError, ModuleNotFoundError),
+    *(ValueError, TypeError, OSError, FloatingPointError, ImportError),
     *(SafetensorError, StrictDataclassError, torch.OutOfMemoryError),
 )
 # The panels of the help.
@@ -45,7 +45,7 @@ Token = Annotated[str | None, typer.Option(help="A Hub token.", show_default="yo
 
 @contextlib.contextmanager
 def plain_errors(debug: bool) -> Iterator[None]:
-    """Show warnings, and errors that the user can mend, as one message without source code, unless `debug` is set."""
+    """Show each warning and error as one message without source code, unless `debug` is set."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: errors.print(f"Warning: {message}", style="yellow")
@@ -55,6 +55,14 @@ def plain_errors(debug: bool) -> Iterator[None]:
             raise
         advice = ". The weights are damaged, or the disk is full." if isinstance(error, SafetensorError) else ""
         errors.print(f"Error: {error}{advice}", style="red")
+        raise typer.Exit(1) from None
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception as error:
+        if debug:
+            raise
+        advice = "Memory ran out." if isinstance(error, MemoryError) else "Run it again with --debug to see where."
+        errors.print(f"Error: {error!r}. {advice}", style="red")
         raise typer.Exit(1) from None
 
 
@@ -69,10 +77,12 @@ def cell_delimiter(typed: str | None) -> str | None:
     return "\t" if typed == r"\t" else typed
 
 
-def text_source(name: str | None, column: str | None, encoding: str | None, delimiter: str | None) -> TextSource | None:
+def text_source(
+    name: str | None, column: str | None, encoding: str | None, delimiter: str | None, token: str | None = None
+) -> TextSource | None:
     if name is None:
         return None
-    source = TextSource(name, column, encoding, cell_delimiter(delimiter))
+    source = TextSource(name, column, encoding, cell_delimiter(delimiter), token)
     check_source(source)
     return source
 

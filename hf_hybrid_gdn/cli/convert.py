@@ -12,7 +12,7 @@ from ..publish.hub import check_destination
 from . import common
 from . import conversion_options as shared
 from .common import plain_errors, text_source
-from .finish import finish, is_first_rank, push_saved, resumable
+from .finish import close, is_first_rank, is_saved_already, resumable, save, saved_student
 
 
 def convert(
@@ -43,8 +43,11 @@ def convert(
     debug: common.Debug = False,
 ) -> None:
     """Convert TEACHER, save the student in OUT, and compare the two. Run it again to go on after a stop."""
+    command = dict(locals())
     with plain_errors(debug):
-        check_free(out, folder=True)
+        is_saved = is_saved_already(out, command)
+        if not is_saved:
+            check_free(out, folder=True)
         on_cpu = resolve_device(device).type == "cpu"
         options: dict[str, Any] = {
             "keep_heads": shared.keep_heads_value(keep_heads),
@@ -62,11 +65,14 @@ def convert(
             "selection": selection,
             "readout": readout,
         }
-        scored = text_source(text, column, encoding, delimiter)
-        repo = push and check_destination(push, token, overwrite)
-        with resumable(out) as workspace:
-            student = HybridGDNForCausalLM.from_teacher(teacher, workspace=workspace, **options)
+        scored = text_source(text, column, encoding, delimiter, token)
+        if push:
+            check_destination(push, token, overwrite)
+        if not is_saved:
+            with resumable(out) as workspace:
+                student = HybridGDNForCausalLM.from_teacher(teacher, workspace=workspace, **options)
+                if is_first_rank():
+                    save(student, out, command)
         if is_first_rank():
-            finish(student, out, student.config.teacher_name_or_path or teacher, scored, token)
-            if repo:
-                push_saved(out, repo, token, private, overwrite)
+            student = saved_student(out, resolve_device(device)) if is_saved else student
+            close(student, out, student.config.teacher_name_or_path or teacher, scored, command)

@@ -1,6 +1,5 @@
 """`hybrid-gdn distill`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,10 +7,10 @@ import torch
 import typer
 
 from ..capacity import resolve_device
-from ..data.sources import source_files
+from ..data.sources import TextSource, source_files
 from ..distill.teacher import recorded_teacher
-from ..identity import identity
-from ..loading import load_student
+from ..identity import file_digests, identity, tokenizer_settings
+from ..loading import find_tokenizer, load_student
 from ..outputs import check_free
 from ..publish.hub import check_destination
 from .common import (
@@ -27,7 +26,7 @@ from .common import (
     plain_errors,
     text_source,
 )
-from .finish import finish, is_first_rank, push_saved, resumable
+from .finish import close, is_first_rank, is_saved_already, resumable, save, saved_student
 
 _RATE = {"show_default": "follows each tensor's scale"}
 
@@ -44,6 +43,14 @@ def _gathered(trainer: Any, name: str) -> Any:
     student.config.update({name: getattr(trainer.student.config, name) for name in ("readout", "readout_fade")})
     student.conversion_report = trainer.student.conversion_report
     return student.to(trainer.args.device)
+
+
+def _inputs(student: Any, teacher: str, source: TextSource | None) -> list[Any]:
+    """All that a run depends on beside its options and the student's weights. Files count by their contents."""
+    teacher_files = sorted(path for kind in ("json", "safetensors") for path in Path(teacher).glob(f"*.{kind}"))
+    tokenizer = tokenizer_settings(find_tokenizer(student.name_or_path))
+    config = student.config.to_dict() | {"_name_or_path": None}
+    return [teacher, source, config, tokenizer, file_digests([*teacher_files, *source_files(source)])]
 
 
 def distill(
@@ -84,6 +91,7 @@ def distill(
     debug: Debug = False,
 ) -> None:
     """Train STUDENT towards its teacher, and save it in OUT. Run it again to go on after a stop."""
+    command = dict(locals())
     from transformers.integrations import get_available_reporting_integrations
 
     from ..distill.arguments import HybridDistillationArguments
@@ -91,8 +99,13 @@ def distill(
     from ..distill.trainer import HybridDistillationTrainer
 
     with plain_errors(debug):
-        check_free(out, folder=True)
         source, scored = (text_source(each, column, encoding, delimiter) for each in (data, text))
+        if is_saved_already(out, command):
+            if is_first_rank():
+                saved = saved_student(out, resolve_device(device))
+                close(saved, out, teacher or recorded_teacher(saved.config), scored, command)
+            return
+        check_free(out, folder=True)
         if report_to not in (reporters := ["none", *get_available_reporting_integrations()]):
             raise ValueError(f"The reporter {report_to!r} is not installed. Choose one of: {', '.join(reporters)}.")
         if device not in (None, "cpu", "cuda"):
@@ -118,7 +131,8 @@ def distill(
         # Only if given, since the options name the folder of an unfinished run.
         optional = {"fade_readout": fade_readout, "teacher_tokens": teacher_tokens}
         options |= {name: value for name, value in optional.items() if value}
-        repo = push and check_destination(push, None, overwrite)
+        if push:
+            check_destination(push, None, overwrite)
         with resumable(out) as folder:
             args = HybridDistillationArguments(
                 str(folder),
@@ -131,8 +145,9 @@ def distill(
             )
             model = load_student(student, dtype=torch.float32 if on_cpu else "auto")
             teacher = teacher or recorded_teacher(model.config)
-            inputs = [teacher, source, [(os.fspath(path), path.stat().st_size) for path in source_files(source)]]
-            run = identity(options | {"inputs": inputs, "ranks": args.world_size}, model.state_dict())
+            weights_before = identity({}, model.state_dict())
+            inputs = [weights_before, *_inputs(model, teacher, source)]
+            run = identity(options | {"inputs": inputs, "ranks": args.world_size}, {})
             args.output_dir = str(folder / run)
             trainer = HybridDistillationTrainer(model, args, train_dataset=source, teacher=teacher)
             if (checkpoint := last_whole_checkpoint(args.output_dir)) is not None and is_first_rank():
@@ -141,10 +156,12 @@ def distill(
             trained, tokenizer = _gathered(trainer, student), trainer.processing_class
             trainer.accelerator.wait_for_everyone()
             if trained is not None and not all(parameter.isfinite().all() for parameter in trained.parameters()):
-                raise FloatingPointError("Training diverged, so no student was saved. Lower --learning-rate.")
-        del trainer, model
-        if is_first_rank():
+                raise FloatingPointError("Training diverged. Lower --learning-rate.")
+            del trainer, model
+            if not is_first_rank():
+                return
+            if identity({}, trained.state_dict()) == weights_before:
+                raise ValueError("The run changed no weight. Raise --tokens or --learning-rate.")
             trained.teacher_tokenizer = tokenizer
-            finish(trained.eval(), out, teacher, scored, logs=Path(args.output_dir) / "runs")
-            if repo:
-                push_saved(out, repo, None, private, overwrite)
+            save(trained.eval(), out, command, logs=Path(args.output_dir) / "runs")
+        close(trained, out, teacher, scored, command)

@@ -1,6 +1,7 @@
 """How `convert` and `distill` keep unfinished work, and what they do with a finished student."""
 
 import contextlib
+import math
 import os
 import shlex
 import shutil
@@ -8,10 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..capacity import out_of_memory_advice
 from ..data.sources import TextSource
 from ..distill.teacher import hub_options
 from ..evaluate import evaluate
+from ..identity import identity
+from ..loading import load_merged_student
 from ..outputs import staged
 from ..publish.hub import check_destination, upload
 from ..publish.verdict import verdict
@@ -23,6 +28,9 @@ _PROMPT = "The best way to learn a new language is"
 _CPU_EFFORT: dict[str, Any] = {"tokens": 512, "trials": 2, "chats": 2, "answer_tokens": 48, "by_position": False}
 _GPU_EFFORT: dict[str, Any] = {"tokens": 4096, "trials": 50, "answer_tokens": 128}
 _SHORTEST_FOR_RECORDS = 512
+_TRIAL_TOKENS = 384
+_RECEIPT_NAME = "saved"
+_CLOSING_OPTIONS = ("out", "text", "push", "private", "overwrite", "token", "debug")
 
 
 def is_first_rank() -> bool:
@@ -36,16 +44,62 @@ def _unfinished(out: Path) -> Path:
 
 @contextlib.contextmanager
 def resumable(out: Path) -> Iterator[Path]:
-    """The folder for unfinished work on `out`. `finish` removes it."""
+    """The folder for unfinished work on `out`. `save` empties it, and `close` removes it."""
     folder = _unfinished(out)
     try:
         yield folder
-    except BaseException:
-        if any(folder.rglob("*.safetensors")):
+    except BaseException as error:
+        if not any(folder.rglob("*.safetensors")):
+            if is_first_rank():
+                shutil.rmtree(folder, ignore_errors=True)
+        elif isinstance(error, FloatingPointError | ValueError):  # the same command would fail in the same way
+            errors.print(f"No student was saved. The work before that is in {folder}.")
+        else:
             errors.print(f"The work so far is kept in {folder}. Run the same command again to go on from there.")
-        elif is_first_rank():
-            shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _receipt(command: dict[str, Any], folder: Path) -> str:
+    """Says that `command` wrote the student in `folder`. Where the student is then pushed makes no difference."""
+    options = {name: value for name, value in command.items() if name not in _CLOSING_OPTIONS}
+    return identity(options | {"written": (folder / "config.json").stat().st_mtime_ns}, {})
+
+
+def is_saved_already(out: Path, command: dict[str, Any]) -> bool:
+    """Whether this very command saved the student in `out`, and was stopped before it had evaluated and pushed it."""
+    receipt = _unfinished(out) / _RECEIPT_NAME
+    if receipt.exists() and (out / "config.json").exists():
+        return receipt.read_text(encoding="utf-8") == _receipt(command, out)
+    return False
+
+
+def saved_student(out: Path, device: torch.device) -> Any:
+    errors.print(f"Going on from the student in {out}.")
+    return load_merged_student(out, recurrence_backend="chunked").to(device)
+
+
+@torch.no_grad()
+def _check_predicts(student: Any) -> None:
+    ids = torch.randint(student.config.vocab_size, (1, _TRIAL_TOKENS), generator=torch.Generator().manual_seed(0))
+    ids = ids[:, : student.config.max_position_embeddings].to(student.device)
+    if not student(ids, labels=ids, use_cache=False).loss.exp().isfinite():
+        raise FloatingPointError("The student's perplexity is not finite: training diverged. Lower its learning rate.")
+
+
+def save(student: Any, out: Path, command: dict[str, Any], logs: Path | None = None) -> None:
+    """Move from the unfinished work to the student in `out`. `command` is the options that made it."""
+    # fla's kernels would take longer to tune themselves than the closing evaluation takes in all.
+    student.config.recurrence_backend = "chunked"
+    _check_predicts(student)
+    unfinished = _unfinished(out)
+    with staged(out, folder=True) as folder:
+        student.save_pretrained(folder)
+        if logs is not None and logs.is_dir():
+            shutil.copytree(logs, folder / logs.name)
+        unfinished.mkdir(exist_ok=True)
+        (unfinished / _RECEIPT_NAME).write_text(_receipt(command, folder), encoding="utf-8")
+    for work in filter(Path.is_dir, unfinished.iterdir()):
+        shutil.rmtree(work, ignore_errors=True)
 
 
 def _continuation(student: Any) -> str:
@@ -58,13 +112,13 @@ def _continuation(student: Any) -> str:
 def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
     hub = {"token": token, **hub_options(teacher, student.config)}
     model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
-    # fla's kernels would take longer to tune themselves than this takes in all.
-    student.config.recurrence_backend = "chunked"
     effort = _CPU_EFFORT if student.device.type == "cpu" else _GPU_EFFORT
     roomy = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
     tasks = ["passkey", "records"] if roomy else ["passkey"]
     result = evaluate(student, model, text, tasks=tasks, record=True, **effort)
     student.save_report(out)
+    if not math.isfinite(result.model.perplexity):
+        raise FloatingPointError(f"The student in {out} is broken: its perplexity is {result.model.perplexity}.")
     for label, sentence in verdict(student, result):
         if label == "Warning":
             errors.print(f"{label}: {sentence}", style="yellow")
@@ -74,16 +128,8 @@ def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, tok
     console.print(f"Sample: {_continuation(student)}")
 
 
-def finish(
-    student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None = None, logs: Path | None = None
-) -> None:
-    """Save the student, then compare it with its teacher and put the figures on its card."""
-    target = out.resolve()
-    with staged(target, folder=True) as folder:
-        student.save_pretrained(folder)
-        if logs is not None and logs.is_dir():
-            shutil.copytree(logs, folder / logs.name)
-    shutil.rmtree(_unfinished(target), ignore_errors=True)
+def _present(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
+    """Compare the saved student with its teacher, and put the figures on its card."""
     config = student.config
     if config.kept_heads is None:
         console.print(f"The student is in {out}. Softmax layers: {config.kept_layers}.")
@@ -96,7 +142,7 @@ def finish(
     else:
         advice = f"The student is whole in {out}. To score it alone: hybrid-gdn evaluate {shlex.quote(str(out))}"
         with out_of_memory_advice("the teacher beside the student", advice):
-            _compare(student, target, teacher, text, token)
+            _compare(student, out.resolve(), teacher, text, token)
 
 
 def push_folder(folder: Path, repo: str, token: str | None, private: bool, overwrite: bool) -> None:
@@ -105,7 +151,7 @@ def push_folder(folder: Path, repo: str, token: str | None, private: bool, overw
     console.print(f"Pushed to {repo}.")
 
 
-def push_saved(out: Path, repo: str, token: str | None, private: bool, overwrite: bool) -> None:
+def _push_saved(out: Path, repo: str, token: str | None, private: bool, overwrite: bool) -> None:
     try:
         push_folder(out, repo, token, private, overwrite)
     except (OSError, ValueError) as error:
@@ -113,3 +159,16 @@ def push_saved(out: Path, repo: str, token: str | None, private: bool, overwrite
             ["hybrid-gdn", "push", str(out), repo, *["--private"] * private, *["--overwrite"] * overwrite]
         )
         raise OSError(f"{error}\nThe student is whole in {out}. To try again: {command}") from error
+
+
+def close(student: Any, out: Path, teacher: str, text: TextSource | None, command: dict[str, Any]) -> None:
+    """What is left once the student is saved: its evaluation and, if `command` asks for it, the upload."""
+    token = command.get("token")
+    _present(student, out, teacher, text, token)
+    if command["push"] and len(student.config.kept_layers) == student.config.num_hidden_layers:
+        raise ValueError(
+            f"The student has no GDN layer, so it was not pushed. To push it anyway: hybrid-gdn push {out}"
+        )
+    if command["push"]:
+        _push_saved(out, command["push"], token, command["private"], command["overwrite"])
+    shutil.rmtree(_unfinished(out), ignore_errors=True)

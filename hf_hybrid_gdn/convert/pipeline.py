@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..capacity import device_name, resolve_device, resolve_dtype
 from ..data.overlap import fingerprint
-from ..identity import identity, weights_mark
-from ..loading import find_tokenizer
+from ..data.sources import TextSource
+from ..identity import identity, tokenizer_settings, weights_mark
+from ..loading import find_tokenizer, load_tokenizer
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.configuration_hybrid_gdn import check_choice
 from ..model.headwise import HeadwiseMemory
@@ -111,7 +112,9 @@ def _given_text(options: Options, design: Design, config: HybridGDNConfig, token
     if options.calibration is None:
         return None
     generator = seeded(options.seed, TEXT)
-    text = read_calibration(options.calibration, tokenizer, config, recipe, generator, design.shortest_row)
+    source = TextSource.of(options.calibration)
+    source = dataclasses.replace(source, token=source.token or options.token)
+    text = read_calibration(source, tokenizer, config, recipe, generator, design.shortest_row, options.progress)
     if options.keep_heads is not None:
         return add_lookups(text, tokenizer, recipe, generator)
     if recipe.steps and text.plain.shape[1] <= (options.window or 0) + config.window_sinks and options.window:
@@ -136,7 +139,8 @@ def _with_workspace(job: Job, folder: str | os.PathLike, given: Calibration | No
         "device": job.teacher.device.type,
         "teacher": job.teacher.config.to_dict() | {"teacher_name_or_path": None},
         "headwise": job.headwise,
-        "chat": getattr(job.tokenizer, "chat_template", None),
+        "tokenizer": tokenizer_settings(job.tokenizer),
+        "stops": job.teacher.model.generation_config.eos_token_id,
     }
     name = identity(job.settings | context, job.teacher.weights, None if given is None else given.plain)
     return dataclasses.replace(job, workspace=Workspace(Path(folder) / name))
@@ -168,7 +172,7 @@ def _delivered(student: HybridGDNForCausalLM, device: torch.device, dtype: torch
 
 def _tokenizer(options: Options, config: HybridGDNConfig) -> Any:
     if isinstance(options.tokenizer, str | os.PathLike):
-        return AutoTokenizer.from_pretrained(options.tokenizer, token=options.token)
+        return load_tokenizer(options.tokenizer, token=options.token)
     return options.tokenizer or find_tokenizer(config.teacher_name_or_path or "", **options.hub)
 
 
@@ -185,6 +189,12 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
     design = design_for(wrapped, options)
     recipe = options.budget(device, Sizes.of(wrapped, torch.float32).parameters)
     left_out = parts_left_out(checkpoint)
+    if not design.converted:
+        warnings.warn(
+            "Nothing is converted, so the student is only a copy of its teacher. A number for `keep` or `keep_heads` "
+            "is a share, and 1 means all. To keep layer 1 alone, give a list: keep=[1], or --keep 1, with the comma.",
+            stacklevel=3,
+        )
 
     named = isinstance(teacher, str | os.PathLike)
     ranks, watch = Ranks(together), Stopwatch()

@@ -48,7 +48,9 @@ def check_teacher(teacher: Source, student: HybridGDNConfig, tokenizer: Any, sta
     advice = "Use the teacher that the student was converted from, or another with the same tokenizer."
     if config.vocab_size != student.vocab_size:
         raise ValueError(
-            f"The teacher's vocabulary has {config.vocab_size} tokens and the student's {student.vocab_size}. {advice}"
+            f"The teacher's vocabulary has {config.vocab_size} tokens and the student's {student.vocab_size}. {advice} "
+            "If they differ only in unused rows, load the teacher, and pass it after "
+            f"teacher.resize_token_embeddings({student.vocab_size})."
         )
     own = find_tokenizer(teacher if isinstance(teacher, str | os.PathLike) else teacher.name_or_path, **hub)
     if own is not None and tokenizer is not None:

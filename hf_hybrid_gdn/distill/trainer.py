@@ -1,5 +1,6 @@
 """`HybridDistillationTrainer`."""
 
+import dataclasses
 import math
 import warnings
 from pathlib import Path
@@ -26,7 +27,7 @@ from .fade import FadeReadout, check_fadable
 from .objectives import Batch, Objective, alignment_loss, gathered, prediction_loss, scored_positions
 from .teacher import check_teacher, place_teacher, recorded_teacher
 from .teacher_text import teacher_text
-from .weights import TrainedWeights, learning_rates, parameter_groups
+from .weights import TrainedWeights, in_mixer, learning_rates, parameter_groups
 
 _EVALUATED_TOKENS = 1_000_000
 _LESS_MEMORY = (
@@ -44,6 +45,13 @@ def _without_adapters(model: Any) -> Any:
             "Make one with HybridGDNForCausalLM.from_teacher, or load one with from_pretrained."
         )
     return student
+
+
+def _gather_as_stored(plugin: Any) -> None:
+    """FSDP's mixed precision would round the decay to bf16 with all the rest. Autocast picks what may be rounded."""
+    if plugin.mixed_precision_policy is not None:
+        unchanged = dict.fromkeys(("param_dtype", "reduce_dtype", "output_dtype"))
+        plugin.mixed_precision_policy = dataclasses.replace(plugin.mixed_precision_policy, **unchanged)
 
 
 class HybridDistillationTrainer(Trainer):
@@ -91,6 +99,8 @@ class HybridDistillationTrainer(Trainer):
         tokenizer = processing_class or student.teacher_tokenizer or find_tokenizer(student.name_or_path)
         teachers = check_teacher(self._teacher_source, student.config, tokenizer, args.stage)
         self.processing_class = tokenizer or teachers
+        if args.process_index == 0 and not args.disable_tqdm:
+            data.announce_start(train_dataset, self.processing_class)
         usual = 4096 if args.stage == "kl" and args.device.type == "cuda" else 512
         self.sequence_length = min(args.sequence_length or usual, student.config.max_position_embeddings)
 
@@ -98,6 +108,8 @@ class HybridDistillationTrainer(Trainer):
         super().__init__(model, args, collator, rows, self._scored_rows(eval_dataset), self.processing_class, **options)
         if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("Distillation shards with FSDP2, not FSDP1. Set `fsdp_version` to 2.")
+        if self.is_fsdp_enabled:
+            _gather_as_stored(self.accelerator.state.fsdp_plugin)
         if args.fade_readout:
             self.add_callback(FadeReadout())
         self._dtype = student.get_input_embeddings().weight.dtype
@@ -136,6 +148,8 @@ class HybridDistillationTrainer(Trainer):
     def _set_up(self) -> None:
         """Freeze what this stage does not train, and only then place the teacher, which shares what is frozen."""
         self._weights = TrainedWeights(self.student, self.args)
+        if self.is_fsdp_enabled:  # `evaluate` shards it too, after which no precision can change
+            self._weights.widen()
         self._rates = learning_rates(self.student, self.args, self._step_tokens)
         share = not self.is_fsdp_enabled and not self.student.get_input_embeddings().weight.requires_grad
         dtype = torch.bfloat16 if self.args.bf16 and not share else self._dtype
@@ -159,9 +173,13 @@ class HybridDistillationTrainer(Trainer):
             self._rates = checkpoints.load_rates(Path(resume_from_checkpoint), self._rates)
         if isinstance(rows := self.train_dataset, data.RowStream) and rows.teacher_share and rows.written is None:
             rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1))
+        self._check_can_learn()
+        if self._weights is not None and not self.is_fsdp_enabled:
+            self._weights.widen()
         try:
             with out_of_memory_advice("a training step", _LESS_MEMORY):
                 result = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
+            self._check_finite()
         finally:
             if self._weights is not None and not self.is_fsdp_enabled:
                 self._weights.release()
@@ -172,6 +190,26 @@ class HybridDistillationTrainer(Trainer):
         self.student.conversion_report = report | {"distillation": runs, "weights": weights_mark(self.student)}
         return result
 
+    def _check_can_learn(self) -> None:
+        config = self.student.config
+        if not any(self._rates.values()):
+            warnings.warn("Every learning rate is 0, so this run changes nothing.", stacklevel=3)
+        only_memory = config.kept_heads is not None and all(map(in_mixer, self._rates))
+        is_packed = isinstance(self.train_dataset, data.RowStream)
+        if only_memory and is_packed and self.sequence_length <= config.window + config.window_sinks:
+            raise ValueError(
+                f"No token of a row of {self.sequence_length} leaves the window of {config.window}, so the memory "
+                f"would learn nothing. Set `sequence_length` (--sequence-length) to {2 * config.window} or more."
+            )
+
+    def _check_finite(self) -> None:
+        """Called where Trainer waits for the device anyway. A scaler skips a step that overflows, and so may go on."""
+        if self.accelerator.scaler is None and not self.accelerator.reduce(self._sums["train"], "sum").isfinite().all():
+            raise FloatingPointError(
+                f"Training diverged by step {self.state.global_step}: the loss is not finite. "
+                "Lower `learning_rate` (--learning-rate) and `mixer_learning_rate`."
+            )
+
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self.optimizer is None:
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
@@ -181,10 +219,17 @@ class HybridDistillationTrainer(Trainer):
         return self.optimizer
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._check_finite()
+        folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         if self.args.should_save:
-            folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
             checkpoints.save_rates(folder, self._rates)
-        super()._save_checkpoint(model, trial)
+        try:
+            super()._save_checkpoint(model, trial)
+        except RuntimeError as error:
+            # This is how `torch.save` reports a write that failed.
+            if "inline_container" not in str(error):
+                raise
+            raise OSError(f"Cannot write {folder}: the disk may be full. Free some space, and resume.") from error
 
     def _losses(self, batch: Batch) -> Tensor:
         """[2]: the stage's loss and the figure to log, summed over the batch."""
@@ -229,6 +274,8 @@ class HybridDistillationTrainer(Trainer):
         return {"loss": loss / max(count, 1), "kl" if self.args.stage == "kl" else "mse": figure / max(count, 1)}
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            self._check_finite()
         super().log(self._means("train") | logs if "loss" in logs else logs, *args, **kwargs)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:

@@ -25,7 +25,7 @@ def in_mixer(name: str) -> bool:
 
 
 class TrainedWeights:
-    """Freezes what the stage does not train and gives the rest fp32 master weights, until `release`."""
+    """Freezes what the stage does not train, until `release`."""
 
     def __init__(self, student: nn.Module, args: HybridDistillationArguments) -> None:
         mixers_only = args.stage == "align" or args.mixers_only
@@ -40,8 +40,11 @@ class TrainedWeights:
             )
         for parameter in student.parameters():
             parameter.requires_grad_(parameter in chosen)
-            # A step is far smaller than the spacing of bf16 numbers.
-            if parameter in chosen and parameter.dtype.itemsize < 4:
+
+    def widen(self) -> None:
+        """A step is far smaller than the spacing of bf16 numbers. From here on the student runs only under autocast."""
+        for parameter, _, dtype in self.before:
+            if parameter.requires_grad and dtype.itemsize < 4:
                 parameter.data = parameter.data.float()
 
     def release(self) -> None:

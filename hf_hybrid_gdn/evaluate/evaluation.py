@@ -15,7 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from ..capacity import out_of_memory_advice, resolve_device, resolve_dtype
 from ..data.overlap import overlaps
 from ..data.sources import check_source, read_tokens, windows
-from ..loading import explaining_missing, find_tokenizer
+from ..loading import config_fields, explaining_config, find_tokenizer
 from ..model.configuration_hybrid_gdn import check_choice
 from ..quantities import parse_lengths
 from ..teachers.loading import Source, load_language_model
@@ -40,7 +40,8 @@ def _name(model: Source) -> str | os.PathLike:
 def _config(model: Source) -> PreTrainedConfig:
     if not isinstance(model, str | os.PathLike):
         return model.config.get_text_config()
-    with explaining_missing(model):
+    config_fields(model)
+    with explaining_config(model):
         return AutoConfig.from_pretrained(model).get_text_config()
 
 
@@ -50,10 +51,11 @@ def _load(model: Source, device: torch.device, dtype: torch.dtype | None) -> Pre
     return load_language_model(model, dtype=dtype or (torch.float32 if device.type == "cpu" else "auto")).to(device)
 
 
-def _text_windows(text: Any, tokenizer: Any, vocab_size: int, context: int, tokens: int) -> Tensor:
+def _text_windows(text: Any, tokenizer: Any, vocab_size: int, context: int, tokens: int, progress: bool) -> Tensor:
+    announce = progress and text is not None
     if text is None:
         text = [resources.files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")]
-    ids = read_tokens(text, tokenizer, vocab_size, max(tokens, _READ_TOKENS))
+    ids = read_tokens(text, tokenizer, vocab_size, max(tokens, _READ_TOKENS), announce=announce)
     if ids.shape[1] < 2:
         raise ValueError("The evaluation text is empty. Give at least a sentence.")
     return windows(ids, min(_WINDOW, context, ids.shape[1]))
@@ -166,7 +168,7 @@ def evaluate(
     notes = [f"Chat was skipped: {skipped}."] if skipped else []
     if prompts is not None and len(questions) == chats > 0:
         notes.append(f"At most {chats} prompts are answered. Raise `chats` for more.")
-    rows = _text_windows(text, tokenizer, configs[0].vocab_size, context, max(tokens, longest))
+    rows = _text_windows(text, tokenizer, configs[0].vocab_size, context, max(tokens, longest), progress)
     if tokenizer is None and trials and tasks:
         raise ValueError("Recall probes need a tokenizer. Pass tokenizer=..., or trials=0 to go without them.")
     probed = [(task, length) for task in tasks for length in asked if trials]

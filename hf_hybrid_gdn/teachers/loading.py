@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..loading import config_fields, explaining_missing
+from ..loading import config_fields, explaining_config, load_whole
 from ..model.memory_only import load_stock_model, sees_images
 
 Source: TypeAlias = str | os.PathLike | PreTrainedModel
@@ -41,7 +41,8 @@ def teacher_config(teacher: Source, **hub: Any) -> PreTrainedConfig:
     if isinstance(teacher, str | os.PathLike):
         fields = config_fields(teacher, **hub)
         _check_whole(fields.get("model_type"), fields.get("quantization_config"))
-        config = AutoConfig.from_pretrained(teacher, trust_remote_code=False, **hub)
+        with explaining_config(teacher):
+            config = AutoConfig.from_pretrained(teacher, trust_remote_code=False, **hub)
     elif isinstance(teacher, PreTrainedModel):
         config = teacher.config
         _check_whole(config.model_type, getattr(config, "quantization_config", None))
@@ -77,9 +78,8 @@ def parts_left_out(config: PreTrainedConfig) -> list[str]:
 
 
 def load_language_model(name: str | os.PathLike, hub: dict[str, Any] | None = None, **options: Any) -> Any:
-    """Any model that predicts text, with a plain message if there is no such folder."""
-    with explaining_missing(name):
-        return load_stock_model(name, hub or {}, **options)
+    """Any model that predicts text, with a plain message if it is missing or not whole."""
+    return load_whole(load_stock_model, name, hub=hub or {}, **options)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -89,9 +89,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 def load_teacher(teacher: Source, **hub: Any) -> PreTrainedModel:
     if isinstance(teacher, str | os.PathLike):
-        teacher, info = load_language_model(teacher, hub | {"trust_remote_code": False}, output_loading_info=True)
-        if info["missing_keys"]:
-            raise ValueError(f"The teacher's checkpoint lacks {min(info['missing_keys'])}. Give a whole causal LM.")
+        teacher = load_language_model(teacher, hub | {"trust_remote_code": False})
     for name, parameter in teacher.named_parameters():
         if not is_finite(parameter):
             raise ValueError(f"The teacher's {name} holds NaN or infinity. Convert an intact checkpoint.")
