@@ -38,6 +38,8 @@ def config_fields(name: str | os.PathLike, **hub: Any) -> dict[str, Any]:
         raise NotADirectoryError(f"{name} is a file. GGUF and other single files are not read. {_ADVICE}")
     with explaining_missing(name), explaining_config(name):
         fields, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if not isinstance(fields, dict):
+        raise ValueError(f"The config.json of {name} is not a JSON object. Restore that file.")
     if not fields and optional_file(name, ADAPTER_CONFIG_NAME, hub):
         raise ValueError(f"{name} is a peft adapter. Merge it into its model with merge_and_unload(), and save that.")
     if not fields:

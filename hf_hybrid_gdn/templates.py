@@ -9,8 +9,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-# Some templates print today's date. With a fixed one, the seed alone decides a result.
-_TODAY = datetime(2025, 1, 1)
+# Some templates print today's date. With a fixed one, the seed alone decides a result. Transformers hands a template
+# only plain data, so its `strftime_now` is shadowed by a macro.
+_DATE_PARTS = "".join(f" | replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in "aAbBdeFHIjmMpSTyY")
+_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_PARTS + " }}{% endmacro %}\n"
 _SYSTEM_TURN = {"role": "system", "content": "You are a helpful assistant."}
 # Marks, from Unicode's private use area. The text between two of them holds a turn of the assistant's.
 _OPEN, _CLOSE = "\ue000\ue001", "\ue000\ue002"
@@ -25,7 +27,8 @@ def well_formed(text: str) -> str:
 
 def render(tokenizer: Any, chat: Messages, tools: Any = None, prompt: bool = False) -> str:
     """The chat as text. With `prompt`, up to where the assistant is to speak."""
-    options = {"tools": tools, "add_generation_prompt": prompt, "strftime_now": _TODAY.strftime}
+    template = _FIXED_DATE + tokenizer.get_chat_template(tools=tools)
+    options = {"chat_template": template, "tools": tools, "add_generation_prompt": prompt}
     return well_formed(tokenizer.apply_chat_template(list(chat), tokenize=False, **options))
 
 

@@ -186,9 +186,8 @@ def documents(
         rows = map(rows.__getitem__, map(int, order.numpy()))
     for record in rows:
         record = {"input_ids": record} if isinstance(record, Tensor) else record
-        if (
-            document := find_document(without_nulls(record) if is_arrow else record, text.column, "the data")
-        ) is not None:
+        record = without_nulls(record) if is_arrow else record
+        if (document := find_document(record, text.column, "the data")) is not None:
             yield document
 
 

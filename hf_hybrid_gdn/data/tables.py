@@ -64,8 +64,9 @@ def table_rows(
         except csv.Error:
             rows = []
         plain = [line.rstrip("\n").split(delimiter) for line in itertools.islice(raw_lines, reader.line_num - start)]
-        # In a plain TSV a quote is prose. That shows when `csv` fails on, or joins, lines that are each a whole row.
-        is_suspect = not rows or (len(plain) > 1 and len(columns) > 1)
+        # In a plain TSV a quote is prose. That shows when `csv` fails on whole rows, or joins rows that look alike.
+        looks = {tuple((not cell.strip(), cell.isdigit()) for cell in cells) for cells in plain if cells != [""]}
+        is_suspect = not rows or (len(plain) > 1 and len(columns) > 1 and len(looks) == 1)
         if is_tsv and is_suspect and all(len(cells) == len(columns) or cells == [""] for cells in plain):
             rows = plain
         if not rows:

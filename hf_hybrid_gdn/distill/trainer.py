@@ -99,7 +99,7 @@ class HybridDistillationTrainer(Trainer):
         tokenizer = processing_class or student.teacher_tokenizer or find_tokenizer(student.name_or_path)
         teachers = check_teacher(self._teacher_source, student.config, tokenizer, args.stage)
         self.processing_class = tokenizer or teachers
-        if args.process_index == 0 and not args.disable_tqdm:
+        if args.process_index == 0:
             data.announce_start(train_dataset, self.processing_class)
         usual = 4096 if args.stage == "kl" and args.device.type == "cuda" else 512
         self.sequence_length = min(args.sequence_length or usual, student.config.max_position_embeddings)

@@ -45,7 +45,7 @@ class RecurrentLayer(LinearAttentionLayer):
         if self.record_past and -tokens_to_remove > self.undoable:
             raise ValueError(
                 f"This cache can take back {self.undoable} tokens, not {-tokens_to_remove}: none before a pad, and no "
-                "more than `recurrent_states_to_keep`. Raise that in `activate_past_recording`, or read the text again."
+                "more than the n of `activate_past_recording(recurrent_states_to_keep=n)`. Read the text again."
             )
         super().crop(tokens_to_remove)
         self.undoable = 0

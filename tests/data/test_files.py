@@ -128,13 +128,14 @@ def test_a_broken_file_says_why(tmp_path, name, content, message):
     [
         ("a.tsv", b'id\ttext\n1\t"It began\n2\tand ended."\n', {}, ['"It began', 'and ended."']),
         ("a.tsv", b'id\ttext\n1\t"Hi," she said.\n2\t"Open\n3\tEnd', {}, ['"Hi," she said.', '"Open', "End"]),
+        ("a.tsv", b'id\ttext\n1\t"def f():\n\treturn"\n', {}, ["def f():\n\treturn"]),
         ("a.csv", b'id, text\n1, "Hello, you"\n2, Bye\n', {}, ["Hello, you", "Bye"]),
         ("a.csv", b"\xef\xbb\xbftext\nhello\n", {"encoding": "utf-8"}, ["hello"]),
         ("a.txt", "café".encode("utf-8-sig"), {"encoding": "cp1252"}, ["café"]),
         ("a.jsonl", b'{"text": "cut \\ud83d"}', {}, ["cut \ufffd"]),
         ("a.jsonl", gzip.compress(b'{"text": "packed"}'), {}, ["packed"]),
     ],
-    ids=["joined", "prose", "spaces", "mark", "mark wins", "half an emoji", "no suffix"],
+    ids=["joined", "prose", "code", "spaces", "mark", "mark wins", "half an emoji", "no suffix"],
 )
 def test_files_as_people_save_them(tmp_path, name, content, options, texts):
     (tmp_path / name).write_bytes(content)
