@@ -35,10 +35,9 @@ def pack(documents: Iterable[tuple[list[int], list[int]]], length: int) -> Itera
         start = 0
         while start < len(ids):
             end = min(start + length - len(columns["labels"]), len(ids))
-            for column, values in zip(
-                columns.values(), (ids[start:end], labels[start:end], range(end - start)), strict=True
-            ):
-                column.extend(values)
+            columns["input_ids"] += ids[start:end]
+            columns["labels"] += labels[start:end]
+            columns["position_ids"] += range(end - start)
             if len(columns["labels"]) == length:
                 yield {name: torch.tensor(column) for name, column in columns.items()}
                 for column in columns.values():

@@ -19,7 +19,7 @@ from torch import Tensor
 from . import files, spread
 from .chats import without_nulls
 from .documents import Document, find_document, tokenise
-from .packing import IGNORED, check_token_ids
+from .packing import check_token_ids
 
 _KINDS = "a file, folder or glob, a Hub dataset id, a Dataset, a list of strings, or a [n, T] tensor of token ids"
 _FORMATS = f"{', '.join(filter(None, files.SUFFIXES))}, plain or packed as {', '.join(files.PACKED)}"
@@ -202,10 +202,6 @@ def read_documents(
         ids, labels = tokenise(document, tokenizer)
         if ids:
             yield ids, labels
-
-
-def has_labels(document: tuple[list[int], list[int]]) -> bool:
-    return any(label != IGNORED for label in itertools.islice(document[1], 1, None))
 
 
 def announce_text(source: Any, tokenizer: Any, read: list[list[int]], is_whole: bool) -> None:

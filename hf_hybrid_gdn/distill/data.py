@@ -11,12 +11,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper, Shuffler
 
 from ..convert.calibration import Calibration
-from ..data.packing import Row, pack
+from ..data.packing import IGNORED, Row, pack
 from ..data.sources import (
     TextSource,
     announce_text,
     check_source,
-    has_labels,
     is_indexed,
     open_dataset,
     read_documents,
@@ -52,6 +51,10 @@ def can_be_held(source: Any) -> bool:
     return is_indexed(open_dataset(rows) if isinstance(rows, Mapping) else rows)
 
 
+def _has_labels(document: tuple[list[int], list[int]]) -> bool:
+    return any(label != IGNORED for label in itertools.islice(document[1], 1, None))
+
+
 def packed_rows(
     source: Any, tokenizer: Any, length: int, tokens: int | None = None, generator: torch.Generator | None = None
 ) -> Iterator[Row]:
@@ -61,7 +64,7 @@ def packed_rows(
         ([*ids, end], [*labels, end]) if ids is labels and end not in (None, ids[-1]) else (ids, labels)
         for ids, labels in read_documents(source, tokenizer, tokens, generator)
     )
-    return pack(filter(has_labels, documents), length)
+    return pack(filter(_has_labels, documents), length)
 
 
 def announce_start(source: Any, tokenizer: Any) -> None:
