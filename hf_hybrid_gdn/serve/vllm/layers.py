@@ -167,12 +167,17 @@ class SplitAttention(nn.Module):
         """[1, heads, N, D] -> [N, heads * D]."""
         query, key, value = (states.transpose(1, 2) for states in (query, key, value))
         groups = query.shape[2] // key.shape[2]
+        # vLLM compiles the pieces between attention calls one by one, and a slice that passes from one piece to a
+        # later one may lose the strides that the later one was compiled for. So every slice is copied first.
+        inputs = []
+        for start, stop in self.runs:
+            own = query[0, :, start * groups : stop * groups], key[0, :, start:stop], value[0, :, start:stop]
+            inputs.append([states.flatten(1).contiguous() for states in own])
+
         output = query.new_zeros(query.shape[1:])
         if self.converted is not None:
             self.converted(x, query, key, value, rope, output)
-        for (start, stop), attention in zip(self.runs, self.kept, strict=True):
-            query_heads = slice(start * groups, stop * groups)
-            own = query[0, :, query_heads], key[0, :, start:stop], value[0, :, start:stop]
-            attended = attention(*(states.flatten(1).contiguous() for states in own))
-            output[:, query_heads] = attended.unflatten(1, (-1, query.shape[3]))
+        attended = [attention(*own) for attention, own in zip(self.kept, inputs, strict=True)]
+        for (start, stop), values in zip(self.runs, attended, strict=True):
+            output[:, start * groups : stop * groups] = values.unflatten(1, (-1, query.shape[3]))
         return output.flatten(1)
