@@ -35,8 +35,8 @@ PARTS = ("prefill", "decode", "throughput", "train")
 SIZES = ("1x4096", "1x32768", "1x131072", "8x32768")
 NEW_TOKENS, UNTIMED_TOKENS, REAL_CONTEXT = 32, 8, 128
 THROUGHPUT_LENGTH = 32768
-# What the largest batch leaves free, for activations and the allocator's rounding.
-SPARE_BYTES = 4e9
+# What the largest batch leaves free: for the allocator's rounding, and for the activations of each row's real context.
+SPARE_BYTES, SPARE_BYTES_A_ROW = 4e9, 4e7
 # cuDNN's attention plans anew for every length, and so at every step.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ON_GPU = DEVICE.type == "cuda"
@@ -160,7 +160,7 @@ def decode(model, batch, length, mode):
 
 
 def throughput(model):
-    each = cache_size(model, THROUGHPUT_LENGTH + NEW_TOKENS)
+    each = cache_size(model, THROUGHPUT_LENGTH + NEW_TOKENS) + SPARE_BYTES_A_ROW
     batch = int((torch.cuda.mem_get_info()[0] - SPARE_BYTES) // each)
     figures = decode(model, batch, THROUGHPUT_LENGTH, "static")
     return figures | {"batch": batch, "tokens_per_second": round(1e3 * batch / figures["ms"])}
