@@ -24,8 +24,8 @@ def peak_gb():
 
 
 def write(path, text, size):
-    """Each paragraph is a row. A row group of Parquet has 100 MB, as on the Hub."""
-    rows = [{"text": paragraph} for paragraph in text.split("\n\n")]
+    """Each line is a row. A row group of Parquet has 100 MB, as on the Hub."""
+    rows = [{"text": line} for line in text.splitlines() if line.strip()]
     if path.suffix == ".parquet":
         table = pyarrow.Table.from_pylist(rows * (10**8 // len(text)))
         with pyarrow.parquet.ParquetWriter(path, table.schema, use_dictionary=False) as writer:

@@ -52,8 +52,8 @@ def _row_groups(path: Path, share: float, rng: random.Random) -> Iterator[tuple[
         # A row group can be read only from its start. Of large ones, that is all that there is time for.
         chance = min(count / max(total, 1), _ROW_GROUP_SURPLUS * share)
         for index in rng.sample(range(total), count):
-            rows = files.arrow_rows(file.iter_batches(256, row_groups=[index]))
             wanted = math.ceil(file.metadata.row_group(index).num_rows * chance * total / count)
+            rows = files.arrow_rows(file.iter_batches(min(max(wanted, 1), 256), row_groups=[index]))
             yield from zip(itertools.islice(rows, wanted), itertools.repeat(chance))
 
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import random
 import tracemalloc
 
 import datasets
@@ -214,3 +215,15 @@ def test_a_large_file_is_sampled_evenly_in_bounded_memory(tmp_path, monkeypatch,
     assert 30_000 < len(first) < 100_000 and all(
         0.12 < first.count(quarter) / len(first) < 0.38 for quarter in range(4)
     )
+
+
+def test_sampling_long_rows_of_parquet_reads_only_those_that_it_wants(tmp_path):
+    rng = random.Random(0)
+    books = [rng.randbytes(50_000).hex() for _ in range(200)]
+    datasets.Dataset.from_dict({"text": books}).to_parquet(tmp_path / "books.parquet", batch_size=100)
+    tracemalloc.start()
+    drawn = [row["text"] for row, _ in spread.some_records(tmp_path / "books.parquet", 0.001, rng)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sorted(drawn) == sorted([books[0], books[100]])
+    assert peak < 2_000_000
