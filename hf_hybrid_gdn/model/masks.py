@@ -37,7 +37,7 @@ def _real_tokens(mask: Tensor | None, positions: Tensor) -> Tensor | None:
 
 def _continues_plainly(config: HybridGDNConfig, embeds: Tensor, mask: Tensor | None, cache: Cache | None) -> bool:
     """Whether several tokens follow those in a growing cache, with no pads anywhere."""
-    if embeds.shape[1] == 1 or type(cache) is not DynamicCache or not may_flash(config, embeds):
+    if cache is None or embeds.shape[1] == 1 or type(cache) is not DynamicCache or not may_flash(config, embeds):
         return False
     return bool(cache.get_seq_length() > 0) and (mask is None or (mask.ndim == 2 and bool(mask.all())))
 

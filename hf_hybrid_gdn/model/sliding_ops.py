@@ -7,7 +7,7 @@ N is the count of tokens, of all sequences together, and D the size of a head. K
 key-value heads, G the query heads of each, and H is KV * G.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +62,8 @@ class Tokens(NamedTuple):
     unrotation: Tensor | None
 
     def select(self, index: Tensor | slice) -> "Tokens":
-        return self._make(None if tensor is None else tensor[index] for tensor in self)
+        selected: list[Any] = [None if tensor is None else tensor[index] for tensor in self]
+        return Tokens(*selected)
 
 
 class Weights(NamedTuple):

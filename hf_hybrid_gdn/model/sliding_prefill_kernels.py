@@ -330,7 +330,8 @@ def _chunks_in_flight(device: torch.device) -> int:
     """How many chunks `_carry_state` loads ahead. Each takes up to 65 KB of a core's shared memory."""
     if device.type != "cuda":
         return 1
-    return min(torch.cuda.get_device_properties(device).shared_memory_per_block_optin // 75_000, 3)
+    properties = torch.cuda.get_device_properties(device)
+    return min(properties.shared_memory_per_block_optin // 75_000, 3)  # type: ignore[attr-defined]
 
 
 def prefill(

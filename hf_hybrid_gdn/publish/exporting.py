@@ -23,11 +23,11 @@ from . import card_text, gguf_limits, qwen3_5
 from .card import was_trained_further, write_card
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2, torch.float16: 5e-2, "q8_0": 0.15}
-_GGUF_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", "q8_0": "q8_0"}
+Precision: TypeAlias = torch.dtype | str
+_GGUF_NAMES: dict[Precision, str] = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", "q8_0": "q8_0"}
 _NO_TOKENIZER = (
     "It has no tokenizer, because none was found with the student. Save the teacher's there, and export again."
 )
-Precision: TypeAlias = torch.dtype | str
 _CHECKED_TOKENS = 200
 
 

@@ -101,7 +101,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, vocabulary: Vocabulary, stop_tokens:
     tokenizer = vocabulary.tokenizer
     writer.add_token_list(vocabulary.tokens)
     writer.add_token_types(vocabulary.kinds)
-    if vocabulary.scores is not None:
+    if vocabulary.word_cutter is None:
+        assert vocabulary.scores is not None
         writer.add_tokenizer_model("llama")
         writer.add_token_scores(vocabulary.scores)
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(_SPACE_MARK))

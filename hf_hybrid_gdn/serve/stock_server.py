@@ -13,7 +13,7 @@ class StudentLoader(ModelLoader):
     """The stock loader finds only Transformers' own architectures. The server sends it to the model's process."""
 
     def __init__(self, name: str, student: Any, stock: ModelLoader) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.name = name
         self.configs = student.config, student.generation_config
         self.tokenizer = student.teacher_tokenizer

@@ -69,6 +69,7 @@ class StateCache(nn.Module, MambaBase):
     """Asks vLLM for one page of `state_shapes` for each sequence. vLLM then sets `kv_cache` to its two parts."""
 
     mamba_type = MambaAttentionBackendEnum.LINEAR
+    kv_cache: tuple[Tensor, Tensor]
 
     def __init__(self, config: HybridGDNConfig, prefix: str) -> None:
         super().__init__()

@@ -118,9 +118,10 @@ class ConvertedHeads(_Stateful):
 
     def mix(self, inputs: list[Tensor], output: Tensor, batch: Batch, blocks: Tensor) -> None:
         """`inputs` are x [1, N, hidden], the query, key and value [1, N, heads, D], and RoPE's tables [1, N, R]."""
-        x, query, key, value, *rope = inputs
+        x, query, key, value, *tables = inputs
+        rope = (tables[0], tables[1]) if tables else None
         fuses = may_fuse(self.mixer.config, x)
-        arguments = plain_arguments(self.mixer, x, self._heads(query, key, value), tuple(rope) or None, batch.layout)
+        arguments = plain_arguments(self.mixer, x, self._heads(query, key, value), rope, batch.layout)
         # The reference step waits for the device, which a CUDA graph cannot record.
         if arguments is None or (x.is_cuda and not fuses):
             self._through_modules(inputs, output, batch, blocks, [*_decodes(batch), *_prefills(batch)])

@@ -42,6 +42,7 @@ AttentionInterface.register(_INTERFACE, _attend)
 class HybridGDNForCausalLM(TransformersForCausalLM, HasInnerState, IsHybrid):
     """`config` is the teacher's configuration, and `student` the student's."""
 
+    config: Any
     student: HybridGDNConfig
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
