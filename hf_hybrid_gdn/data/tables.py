@@ -50,7 +50,8 @@ def table_rows(
         return
     header, delimiter = _find_header(top, path, names, delimiter)
     columns = _cells(top[header], delimiter)
-    is_tsv = delimiter == "\t" or (is_tsv and len(columns) == 1)
+    # A program that quoted the header has quoted the cells too.
+    may_be_plain = '"' not in top[header] and (delimiter == "\t" or (is_tsv and len(columns) == 1))
     lines, raw_lines = itertools.tee(itertools.chain(top[header + 1 :], lines))
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in top[header])
 
@@ -67,7 +68,7 @@ def table_rows(
         # In a plain TSV a quote is prose. That shows when `csv` fails on whole rows, or joins rows that look alike.
         looks = {tuple((not cell.strip(), cell.isdigit()) for cell in cells) for cells in plain if cells != [""]}
         is_suspect = not rows or (len(plain) > 1 and len(columns) > 1 and len(looks) == 1)
-        if is_tsv and is_suspect and all(len(cells) == len(columns) or cells == [""] for cells in plain):
+        if may_be_plain and is_suspect and all(len(cells) == len(columns) or cells == [""] for cells in plain):
             rows = plain
         if not rows:
             raise ValueError(f"{place} has a stray or unclosed quote. {_ADVICE}")
