@@ -116,10 +116,12 @@ def test_a_failed_save_leaves_no_half_student(teacher_folder, tmp_path, monkeypa
 
 
 def test_a_destination_taken_meanwhile_loses_neither_side(tmp_path):
-    with pytest.raises(OSError, match="result is kept in"), staged(tmp_path / "out", folder=False) as file:
+    with pytest.raises(OSError, match="result is kept in") as error, staged(tmp_path / "out", folder=False) as file:
         file.write_text("ours")
         (tmp_path / "out").write_text("theirs")
-    assert (file.read_text(), (tmp_path / "out").read_text()) == ("ours", "theirs")
+    (kept,) = tmp_path.glob("out.kept-*/out")
+    assert str(kept) in str(error.value)
+    assert (kept.read_text(), (tmp_path / "out").read_text()) == ("ours", "theirs")
 
 
 def test_the_reading_options_reach_the_files(teacher_folder, tmp_path):

@@ -209,7 +209,8 @@ def announce_text(source: Any, tokenizer: Any, read: list[list[int]], is_whole: 
     paths = source_files(source)
     origin = f" from {paths[0]}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1) if paths else ""
     start = f" The first begins {tokenizer.decode(read[0][:80])[:80]!r}." if read and tokenizer else ""
-    amount = f"{'' if is_whole else 'a part, '}{len(read):,} documents of {sum(map(len, read)):,} tokens"
+    count = "1 document" if len(read) == 1 else f"{len(read):,} documents"
+    amount = f"{'' if is_whole else 'a part, '}{count} of {sum(map(len, read)):,} tokens"
     print(f"Read {amount}{origin}.{start}", file=sys.stderr)
 
 

@@ -143,8 +143,8 @@ def test_a_thousand_bf16_steps_stay_near_one_prefill(kind):
     model.model.layers[0].linear_attn.decay_bias.dt_bias.fill_(-7)
     cache = DynamicCache(config=model.config)
     stepped, prefill = in_pieces(model, ids, 1, cache).float(), model(ids)
-    state, expected = cache.get_recurrent_state(0), prefill.cache.get_recurrent_state(0)
+    state, exact = cache.get_recurrent_state(0), model.double()(ids).cache.get_recurrent_state(0)
     assert state.dtype == torch.float32
-    # A prefill rounds the keys and values that it writes to bf16, once, and a step need not.
-    assert (state - expected).norm() < 2**-8 * expected.norm()
+    # What is written to the state is rounded, but the errors must not add up from step to step.
+    assert (state - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
     assert (stepped - prefill.logits).norm() < 0.02 * stepped.norm()

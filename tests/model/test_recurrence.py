@@ -83,7 +83,7 @@ def test_layer_equals_stock_qwen3_5():
     ],
 )
 def test_automatic_choice(monkeypatch, installed, refuses, device, dtype, length, grad, expected):
-    monkeypatch.setattr(dispatch, "_fla_ops", lambda: object() if installed else None)
+    monkeypatch.setattr(dispatch, "has_fla", lambda: installed)
     monkeypatch.setattr(dispatch, "_fla_refuses_backward", lambda: refuses)
     assert dispatch.choose_backend("auto", torch.device(device), dtype, length, grad) == expected
 
@@ -101,7 +101,7 @@ def test_impossible_requests_name_the_fix(monkeypatch, model):
     model.config.recurrence_backend = "fla"
     with pytest.raises(RuntimeError, match=r"CUDA.*'auto'"):
         model(tiny.tokens(1, 4))
-    monkeypatch.setattr(dispatch, "_fla_ops", object)
+    monkeypatch.setattr(dispatch, "has_fla", lambda: True)
     monkeypatch.setattr(dispatch, "_fla_refuses_backward", lambda: True)
     with pytest.raises(RuntimeError, match=r"triton>=3\.7\.1"):
         dispatch.choose_backend("fla", CUDA, torch.bfloat16, 100, True)

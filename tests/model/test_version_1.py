@@ -28,7 +28,8 @@ def test_a_student_loads_whole_with_its_fields_and_logits_and_saves_again(folder
     fields = json.loads((folder / "config.json").read_text())
     for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
         check_logits(each, folder)
-        for name in fields.keys() - {"format_version", "dtype", "transformers_version"}:
+        assert fields["auto_map"].items() <= each.config.auto_map.items()
+        for name in fields.keys() - {"auto_map", "format_version", "dtype", "transformers_version"}:
             assert getattr(each.config, name) == fields[name], name
 
 
