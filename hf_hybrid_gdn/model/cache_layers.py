@@ -15,6 +15,7 @@ class RecurrentLayer(LinearAttentionLayer):
     """
 
     undoable = 0
+    recurrent_states_history: dict[int, list[Tensor]]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         super().reorder_cache(beam_idx)
@@ -35,6 +36,8 @@ class RecurrentLayer(LinearAttentionLayer):
 
     def note_call(self, length: int, real: Tensor | None) -> None:
         """While the past is recorded: `length` tokens have come, with pads where `real` [B, T] is false."""
+        # Transformers 5.25, which vLLM asks for, starts all of a layer's states with the same list.
+        self.recurrent_states_history = {slot: list(states) for slot, states in self.recurrent_states_history.items()}
         kept = self.recurrent_states_to_keep
         self.undoable = self.undoable + length if length <= kept + 1 else kept
         # A layer moves a call's pads to its front, so its earlier states are in order only after the last pad.
@@ -47,7 +50,13 @@ class RecurrentLayer(LinearAttentionLayer):
                 f"This cache can take back {self.undoable} tokens, not {-tokens_to_remove}: none before a pad, and no "
                 "more than the n of `activate_past_recording(recurrent_states_to_keep=n)`. Read the text again."
             )
+        # Transformers 5.25 crops a convolution's history in every slot, and the rings' slot has none.
+        unused = [slot for slot, history in self.conv_states.items() if history is None]
+        for slot in unused:
+            self.conv_states[slot], self.conv_kernel_size[slot] = torch.empty(0), 0
         super().crop(tokens_to_remove)
+        for slot in unused:
+            self.conv_states[slot], self.conv_kernel_size[slot] = None, None
         self.undoable = 0
 
 
