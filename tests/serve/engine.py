@@ -15,8 +15,8 @@ STAND_INS = str(Path(__file__).parent / "cpu_engine")
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 if not ON_GPU:
     ENVIRONMENT |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    # Or each data-parallel rank would need a NUMA node of its own.
-    ENVIRONMENT["VLLM_CPU_SIM_MULTI_NUMA"] = "1"
+    # With any value, ranks may share a NUMA node. With 1, vLLM would also insist on binding their threads.
+    ENVIRONMENT["VLLM_CPU_SIM_MULTI_NUMA"] = "0"
     ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [STAND_INS, os.getenv("PYTHONPATH")]))
 # vLLM's attention takes no smaller head.
 SHAPE = {"head_dim": 32, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
