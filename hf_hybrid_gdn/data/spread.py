@@ -15,7 +15,7 @@ from .documents import Document
 _WHOLE = 2_000_000
 _PIECE = 32_768
 _OVERHEAD = 100
-_ROW_GROUPS, _ROW_GROUP_SURPLUS = 64, 8
+_ROW_GROUPS, _ROW_GROUP_SURPLUS = 64, 2
 # A document, and the chance that it had of being read.
 Drawn = tuple[Document, float]
 
