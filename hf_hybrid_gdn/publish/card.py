@@ -1,6 +1,7 @@
 """Writes a student's model card and its plots."""
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from importlib import resources
@@ -61,12 +62,13 @@ def _metadata(report: dict[str, Any]) -> ModelCardData:
 def _draw(report: dict[str, Any], folder: Path) -> dict[str, str]:
     if all(layer["kept"] for layer in report.get("layers", [])):
         return {}
-    from .plots import plots_for
+    from .plots import as_png, plots_for
 
     plots = plots_for(report)
+    figures = json.dumps({key: report[key] for key in ("layers", "selection")})
     for name, (plot, _) in plots.items():
         partial = folder / f".{name}.partial"
-        plot(report).savefig(partial, format="png", dpi=100, metadata={"Software": None})
+        partial.write_bytes(as_png(plot, figures))
         partial.replace(folder / name)
     return {name: caption for name, (_, caption) in plots.items()}
 

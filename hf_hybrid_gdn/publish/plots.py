@@ -1,5 +1,8 @@
 """The plots on a card, drawn from the conversion report."""
 
+import functools
+import io
+import json
 import math
 from collections.abc import Callable
 from typing import Any
@@ -62,6 +65,14 @@ def half_life_plot(report: dict[str, Any]) -> Figure:
     panel.plot(ends, ends, color=_BEFORE, zorder=0)
     panel.set(xscale="log", yscale="log", xlabel="half-life at the start, tokens", ylabel="after alignment")
     return figure
+
+
+@functools.lru_cache(maxsize=32)
+def as_png(plot: Callable[[dict[str, Any]], Figure], report_json: str) -> bytes:
+    """Drawing is slow, and each checkpoint of a training run has the same plots."""
+    image = io.BytesIO()
+    plot(json.loads(report_json)).savefig(image, format="png", dpi=100, metadata={"Software": None})
+    return image.getvalue()
 
 
 def plots_for(report: dict[str, Any]) -> dict[str, tuple[Callable[[dict[str, Any]], Figure], str]]:
