@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,11 @@ from tests import tiny
 # Tiny models gain nothing from threads, here or in the processes that tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Trainer collects garbage at each start, which would walk all the imported libraries every time.
+    gc.freeze()
 
 
 @pytest.fixture(params=[None, 5], ids=["pure", "window"])
