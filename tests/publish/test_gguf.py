@@ -95,7 +95,8 @@ def test_a_recent_llama_cpp_takes_any_layout_and_biases(family, tmp_path):
     library = pytest.importorskip("llama_cpp", "0.3.38")
     model, ids = student("AGGAG", teacher_model_type=family), tiny.tokens(1, 200)
     expected = model(ids).logits[0].log_softmax(-1)
-    for precision, limit in {"f32": 1e-5, "f16": 0.005, "q8_0": 0.005}.items():
+    # In q8_0 these random weights lose 0.003 by their own rounding, and llama.cpp rounds the activations as well.
+    for precision, limit in {"f32": 1e-5, "f16": 1e-4, "q8_0": 0.01}.items():
         path = export(model, tmp_path / f"{precision}.gguf", dtype=precision).path
         engine = library.Llama(str(path), n_ctx=256, logits_all=True, verbose=False)
         engine.eval(ids[0].tolist())
