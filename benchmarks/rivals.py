@@ -1,6 +1,6 @@
 """Scores a student and other ways to shrink its teacher's cache, on the prompts that rival_trials.py wrote.
 
-    python benchmarks/rivals.py trials.safetensors teacher student no_memory hqq_4bit_by_channel --out rivals.jsonl
+    python benchmarks/rivals.py trials.safetensors teacher student no_memory quanto_4bit_by_channel --out rivals.jsonl
     KVPRESS_VENV/bin/python benchmarks/rivals.py trials.safetensors kvzip --out rivals.jsonl
 
 The quantised caches need `hqq` or `optimum-quanto`. The presses need an environment with `kvpress` alone.
