@@ -83,12 +83,7 @@ class Pressed(Whole):
         return total
 
 
-def whole_cache_bytes(model, tokens):
-    projections = [(block.self_attn.k_proj, block.self_attn.v_proj) for block in model.model.layers]
-    return tokens * sum(key.out_features + value.out_features for key, value in projections) * model.dtype.itemsize
-
-
-def build(name, metadata, context_tokens, device):
+def build(name, metadata, device):
     """`metadata` is that of the file of trials. A press is given as many bytes as the student's cache has."""
     if name in ("student", "no_memory"):
         from hf_hybrid_gdn import HybridGDNForCausalLM
@@ -99,5 +94,5 @@ def build(name, metadata, context_tokens, device):
     if name in QUANTISED:
         return Quantised(teacher, QUANTISED[name])
     if name in PRESSES:
-        return Pressed(teacher, name, int(metadata["student_cache_bytes"]) / whole_cache_bytes(teacher, context_tokens))
+        return Pressed(teacher, name, float(metadata["cache_share"]))
     return Whole(teacher)

@@ -33,9 +33,8 @@ def scored_tokens(probe):
 
 
 @torch.no_grad()
-def teacher_log_probabilities(name, rows):
+def teacher_log_probabilities(teacher, rows):
     """[rows, ENDING - 1, vocabulary]: what the teacher expects after each token of the ending but the last."""
-    teacher = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
     logits = [teacher(row[None, :-1].to(DEVICE), logits_to_keep=ENDING - 1).logits.cpu() for row in rows]
     return torch.cat(logits).float().log_softmax(-1)
 
@@ -54,25 +53,27 @@ def main():
 
     student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.bfloat16).to(DEVICE)
     teacher_name = student.config.teacher_name_or_path
+    teacher = AutoModelForCausalLM.from_pretrained(teacher_name, dtype=torch.bfloat16).to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(teacher_name)
     text = (arguments.data / f"wiki.{arguments.split}.raw").read_text(encoding="utf-8")
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
 
     passages = windows(ids, arguments.length)[: arguments.passages].clone()
-    tensors = {"passages": passages, "expected": teacher_log_probabilities(teacher_name, passages)}
-    # The keys and their order come from the seed, so the two splits share neither filler nor facts.
+    tensors = {"passages": passages, "expected": teacher_log_probabilities(teacher, passages)}
+    # The facts come from the seed, and the two splits must not share them.
     seed = 0 if arguments.split == "test" else 1
     for task in arguments.tasks:
         probes = [probe for _, probe in tasks.probes(task, tokenizer, ids[0], arguments.length, arguments.trials, seed)]
         tensors[f"{task}.ids"] = torch.stack([probe.ids for probe in probes])
         tensors[f"{task}.scored"] = torch.stack([scored_tokens(probe) for probe in probes])
 
+    context = passages[0, :-ENDING]
     metadata = {
         "teacher": teacher_name,
         "student": arguments.student,
         "split": arguments.split,
         "tasks": " ".join(arguments.tasks),
-        "student_cache_bytes": str(cache_bytes(student, passages[0, :-ENDING])),
+        "cache_share": str(cache_bytes(student, context) / cache_bytes(teacher, context)),
     }
     save_file(tensors, arguments.out, metadata)
 

@@ -85,7 +85,7 @@ def score(name, trials):
     metadata = trials.metadata()
     passages, expected = trials.get_tensor("passages"), trials.get_tensor("expected")
     context_tokens = passages.shape[1] - expected.shape[1] - 1
-    reader = Reader(build(name, metadata, context_tokens, DEVICE), context_tokens)
+    reader = Reader(build(name, metadata, DEVICE), context_tokens)
 
     row = {"teacher": metadata["teacher"], "split": metadata["split"], "length": passages.shape[1], "method": name}
     row |= text_scores(reader, passages, expected)
