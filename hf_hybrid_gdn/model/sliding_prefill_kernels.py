@@ -14,19 +14,21 @@ from .chunks import CHUNK
 from .sliding_ops import Pools, Settings, Spans, Tokens, Weights
 from .sliding_tiles import (
     NARROWEST_TILE,
+    attend_to_block,
     biased,
-    capped_scores,
+    departed_count,
     find_slot,
     joined,
-    load_map,
     load_rows,
     load_unrotated,
     log_decay,
+    mapped_rows,
     ring_place,
     shape_of,
     store_rows,
     strides_of,
     two_programs_a_core,
+    unit_rows,
     write_gates,
     zero_rows,
 )
@@ -61,11 +63,6 @@ def _span(spans: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 @triton.jit
 def _scratch(Scratch: tl.tensor, row: tl.tensor, part: tl.constexpr, shape: tl.constexpr) -> tl.tensor:
     return Scratch + row * (_SCORES * shape.head_dim + _CHUNK) + part * shape.head_dim
-
-
-@triton.jit
-def _unit(tile: tl.tensor) -> tl.tensor:
-    return tile * tl.rsqrt(tl.sum(tile * tile, 1) + 1e-6)[:, None]
 
 
 @triton.jit
@@ -130,13 +127,13 @@ def _solve_chunks(
     whole = tl.sum(log_decays)
     tl.store(Decays + (start + first) * heads + head, tl.exp(whole))
 
-    key = _unit(tl.dot(key, tl.trans(load_map(weights.k_map, head, shape).to(dtype))))
+    key = unit_rows(mapped_rows(key, weights.k_map, head, shape))
     store_rows(_scratch(Scratch, row, _KEY, shape), key * tl.exp(whole - from_start)[:, None], inside, shape)
     key = key.to(dtype)
 
     query_rows = tokens.query + token * strides.query + (source * shape.groups + member) * shape.head_dim
     query = load_unrotated(query_rows, token, inside, tokens, shape).to(dtype)
-    query = _unit(tl.dot(query, tl.trans(load_map(weights.q_map, head, shape).to(dtype)))) * shape.head_dim**-0.5
+    query = unit_rows(mapped_rows(query, weights.q_map, head, shape)) * shape.head_dim**-0.5
     store_rows(_scratch(Scratch, row, _QUERY, shape), query * tl.exp(from_start)[:, None], inside, shape)
     between = tl.exp(tl.where(step[:, None] >= step[None, :], from_start[:, None] - from_start[None, :], float("-inf")))
     scores = tl.dot(query.to(dtype), tl.trans(key)) * between
@@ -151,7 +148,7 @@ def _solve_chunks(
 
     new_values = tokens.value + leaving * strides.value + source * shape.head_dim
     value = load_rows(tl.where(is_new, new_values, entry + shape.head_dim), inside, shape)
-    value = tl.dot(value, tl.trans(load_map(weights.v_map, head, shape).to(dtype)))
+    value = mapped_rows(value, weights.v_map, head, shape)
     store_rows(_scratch(Scratch, row, _VALUE, shape), tl.dot(solver.to(dtype), value.to(dtype)), inside, shape)
 
 
@@ -201,27 +198,6 @@ def _carry_state(
 
 
 @triton.jit
-def _attend_to_block(
-    softmax: tl.tuple,
-    query: tl.tensor,
-    key_rows: tl.tensor,
-    value_rows: tl.tensor,
-    exists: tl.tensor,
-    visible: tl.tensor,
-    shape: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take one more block of keys into a running `softmax`: its highest score, its mass and its weighted sum."""
-    peak, mass, total = softmax
-    scores = capped_scores(tl.dot(query, tl.trans(load_rows(key_rows, exists, shape))), shape)
-    scores = tl.where(visible, scores, float("-inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    fade = tl.exp(peak - higher)
-    weight = tl.exp(scores - higher[:, None])
-    total = tl.dot(weight.to(query.dtype), load_rows(value_rows, exists, shape), total * fade[:, None])
-    return higher, mass * fade + tl.sum(weight, 1), total
-
-
-@triton.jit
 def _attend_to_window(
     tokens: tl.tuple,
     weights: tl.tuple,
@@ -263,14 +239,14 @@ def _attend_to_window(
         exists = key_index < seen
         entry = ring + ring_place(key_index, shape) * shape.entry
         visible = exists[None, :] & (index[:, None] - key_index[None, :] < shape.window)
-        softmax = _attend_to_block(softmax, query, entry, entry + shape.head_dim, exists, visible, shape)
+        softmax = attend_to_block(softmax, query, entry, entry + shape.head_dim, exists, visible, shape)
     for block in range(tl.maximum(oldest, seen), end, KEYS):
         key_index = block + tl.arange(0, KEYS)
         lag = index[:, None] - key_index[None, :]
         key_rows = keys + key_index.to(tl.int64) * strides.key
         value_rows = values + key_index.to(tl.int64) * strides.value
         visible = (lag >= 0) & (lag < shape.window)
-        softmax = _attend_to_block(softmax, query, key_rows, value_rows, key_index < end, visible, shape)
+        softmax = attend_to_block(softmax, query, key_rows, value_rows, key_index < end, visible, shape)
     # A sink that is still inside the window has been counted there.
     for block in range(0, shape.sinks, 16):
         sink = block + tl.arange(0, 16)
@@ -278,14 +254,14 @@ def _attend_to_window(
         sink_keys = tl.where(sink < seen, ring + sink * shape.entry, keys + sink * strides.key)
         sink_values = tl.where(sink < seen, ring + sink * shape.entry + shape.head_dim, values + sink * strides.value)
         has_left = is_sink[None, :] & (index[:, None] - sink[None, :] >= shape.window)
-        softmax = _attend_to_block(softmax, query, sink_keys, sink_values, is_sink, has_left, shape)
+        softmax = attend_to_block(softmax, query, sink_keys, sink_values, is_sink, has_left, shape)
 
     peak, mass, total = softmax
     mass = tl.maximum(mass, 1e-30)
     output = total / mass[:, None]
     if end > shape.window + shape.sinks:
         row = token * heads + head
-        departed = index - (shape.window + shape.sinks - 1)
+        departed = departed_count(index, shape)
         has_read = inside & (departed > 0)
         read = load_rows(_scratch(Scratch, row, _VALUE, shape), has_read, shape).to(tl.float32)
         output = joined(output, peak + tl.log(mass), read, departed, tokens, weights, row, head, has_read, shape)

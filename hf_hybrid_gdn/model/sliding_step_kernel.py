@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from .sliding_batch_kernels import batched_step
 from .sliding_ops import Pools, Settings, Tokens, Weights
 from .sliding_tiles import (
     biased,
     capped_scores,
+    departed_count,
     find_slot,
     joined,
     load_map,
@@ -29,6 +31,8 @@ except ImportError:
     raise
 
 _LAUNCH = {"BLOCK": 32, "STAGES": 4, **two_programs_a_core(8)}
+# With more programs than this, the time goes to reading the maps and the rings again and again, not to launches.
+_MOST_PROGRAMS = 132
 
 
 @triton.jit
@@ -116,7 +120,7 @@ def _step(
     plain_key = load_unrotated(key_row, token, always, tokens, shape)
     write_gate = tl.load(write_gates(tokens, row))
 
-    departed = seen - (shape.window + shape.sinks - 1)
+    departed = departed_count(seen, shape)
     leaving_place = tl.where(departed > 0, ring_place(seen - shape.window, shape), -1)
     read = zero_rows(1, shape)
     if departed > 0:
@@ -154,6 +158,9 @@ def _step(
 def step(tokens: Tokens, weights: Weights, pools: Pools, seen: Tensor, output: Tensor, settings: Settings) -> None:
     """As `sliding_ops.step`."""
     sequences, heads, _ = tokens.gates.shape
+    if sequences * heads > _MOST_PROGRAMS:
+        batched_step(tokens, weights, pools, seen, output, settings)
+        return
     strides = strides_of(tokens, pools)
     with torch.cuda.device_of(output):
         _step[heads, sequences](tokens, weights, pools, strides, seen, output, shape_of(settings), **_LAUNCH)

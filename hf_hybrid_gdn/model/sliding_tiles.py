@@ -86,6 +86,12 @@ def ring_place(index: tl.tensor, shape: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def departed_count(index: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    """How many tokens have left the window once the token `index` is in it. It is negative while there is room."""
+    return index - (shape.window + shape.sinks - 1)
+
+
+@triton.jit
 def zero_rows(count: tl.constexpr, shape: tl.constexpr) -> tl.tensor:
     channels: tl.constexpr = shape.channels
     return tl.zeros([count, channels], tl.float32)
@@ -109,6 +115,16 @@ def load_map(maps: tl.tensor, head: tl.tensor, shape: tl.constexpr) -> tl.tensor
     """One head's matrix, outputs by inputs."""
     channel = tl.arange(0, shape.channels)
     return load_rows(maps + (head * shape.head_dim + channel) * shape.head_dim, channel < shape.head_dim, shape)
+
+
+@triton.jit
+def mapped_rows(tile: tl.tensor, maps: tl.tensor, head: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    return tl.dot(tile, tl.trans(load_map(maps, head, shape).to(tile.dtype)))
+
+
+@triton.jit
+def unit_rows(tile: tl.tensor) -> tl.tensor:
+    return tile * tl.rsqrt(tl.sum(tile * tile, 1) + 1e-6)[:, None]
 
 
 @triton.jit
@@ -138,6 +154,27 @@ def capped_scores(products: tl.tensor, shape: tl.constexpr) -> tl.tensor:
     if shape.softcap != 0:
         scores = shape.softcap * (2 * tl.sigmoid(2 * scores / shape.softcap) - 1)
     return scores
+
+
+@triton.jit
+def attend_to_block(
+    softmax: tl.tuple,
+    query: tl.tensor,
+    key_rows: tl.tensor,
+    value_rows: tl.tensor,
+    exists: tl.tensor,
+    visible: tl.tensor,
+    shape: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take one more block of keys into a running `softmax`: its highest score, its mass and its weighted sum."""
+    peak, mass, total = softmax
+    scores = capped_scores(tl.dot(query, tl.trans(load_rows(key_rows, exists, shape))), shape)
+    scores = tl.where(visible, scores, float("-inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    fade = tl.exp(peak - higher)
+    weight = tl.exp(scores - higher[:, None])
+    total = tl.dot(weight.to(query.dtype), load_rows(value_rows, exists, shape), total * fade[:, None])
+    return higher, mass * fade + tl.sum(weight, 1), total
 
 
 @triton.jit
@@ -180,7 +217,10 @@ def joined(
     wanted: tl.tensor,
     shape: tl.constexpr,
 ) -> tl.tensor:
-    """The softmax over the window and, where it is `wanted`, the state's read as one more value."""
+    """The softmax over the window and, where it is `wanted`, the state's read as one more value.
+
+    `head` is that of the whole tile, or has an entry for each row.
+    """
     channel = tl.arange(0, shape.channels)[None, :]
     gates = tokens.gates + row * _GATES
     far_value = read * tl.rsqrt(tl.sum(read * read, 1) / shape.head_dim + shape.epsilon)[:, None]
@@ -189,7 +229,8 @@ def joined(
         channel_gate = load_rows(tokens.channel_gates + row * shape.head_dim, wanted, shape).to(tl.float32)
         far_value *= gain.to(tl.float32) * channel_gate * tl.sigmoid(channel_gate)
     else:
-        gain = tl.load(weights.gain + head * shape.head_dim + channel, channel < shape.head_dim, 0.0)
+        gain_rows = weights.gain + tl.expand_dims(head, -1) * shape.head_dim
+        gain = tl.load(gain_rows + channel, channel < shape.head_dim, 0.0)
         output_gate = biased(tl.load(gates + _OUTPUT, wanted, 0.0), weights.output_bias, head)
         far_value *= gain.to(tl.float32) * 2 * tl.sigmoid(output_gate)[:, None]
 

@@ -33,6 +33,21 @@ def distance(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+@pytest.fixture(params=["few sequences", "many sequences"])
+def step_form(request, monkeypatch):
+    """Sends every step to the single kernel, or to the three that share their reads."""
+    from hf_hybrid_gdn.model import sliding_step_kernel
+
+    is_batched = request.param == "many sequences"
+    batched_step = mock.Mock(wraps=sliding_step_kernel.batched_step)
+    monkeypatch.setattr(sliding_step_kernel, "batched_step", batched_step)
+    if is_batched:
+        monkeypatch.setattr(sliding_step_kernel, "_MOST_PROGRAMS", 0)
+    yield
+    assert batched_step.called == is_batched
+
+
+@pytest.mark.usefixtures("step_form")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("dtype", PRECISIONS, ids=str)
 def test_the_kernels_equal_their_reference_in_fp64(case, dtype):
@@ -46,6 +61,25 @@ def test_the_kernels_equal_their_reference_in_fp64(case, dtype):
     assert max(errors.mean(), errors.max() / 10, state_error) < PRECISIONS[dtype]
 
 
+def test_a_large_batch_of_every_age_equals_the_reference():
+    settings, dtype, count = cases.settings(), next(iter(PRECISIONS)), 35
+    results = []
+    for operations, precision, device in [(sliding_call.kernels(), dtype, DEVICE), (sliding_ops, torch.float64, "cpu")]:
+        torch.manual_seed(0)
+        rings = torch.randn(2 * count, 11, 64).bfloat16().to(device, precision)
+        states = torch.randn(2 * count, 2, 16, 16).to(device, torch.promote_types(precision, torch.float32))
+        seen = torch.arange(count, device=device)
+        # A state is all zeros until a token has left the window.
+        states[: 2 * 11] = 0
+        tokens = cases.random_tokens(count, settings, False, precision, device)
+        weights = cases.random_weights(settings, False, precision, device)
+        output = torch.zeros(tokens.query.shape, dtype=precision, device=device)
+        operations.step(tokens, weights, sliding_ops.Pools(rings, states), seen, output, settings)
+        results.append([x.cpu().double() for x in (output, rings, states)])
+    assert max(map(distance, *results)) < PRECISIONS[dtype]
+
+
+@pytest.mark.usefixtures("step_form")
 def test_a_sequence_without_a_slot_is_skipped():
     settings, dtype = cases.settings(), next(iter(PRECISIONS))
     tokens = cases.random_tokens(2, settings, False, dtype, DEVICE)
