@@ -23,6 +23,10 @@ TASKS = ("piqa", "arc_easy")
 RECALL = {"key_1k": ("passkey", 1024), "key_4k": ("passkey", 4096), "multikey_1k": ("multikey", 1024)}
 RECALL |= {"records_2k": ("records", 2048)} | {f"{task}_4k": (task, 4096) for task in tasks.TASKS if task != "passkey"}
 MEASURES = ("ppl", "ppl_4k", "by_position", "lambada", "key_4k_strict", *RECALL)
+# At the model's whole context, up to this length.
+LONGEST = 32768
+RECALL |= {f"{task}_longest": (task, LONGEST) for task in tasks.TASKS}
+LONGEST_RECALL = tuple(name for name in RECALL if name not in MEASURES)
 CHAT_MEASURES = ("chat", "built_in_chat")
 REQUESTS = (
     "Summarise this text in three sentences.",
@@ -76,7 +80,7 @@ class Protocol:
 
     def by_position(self, model):
         """By the first position of each band, on 8 rows as long as the model's context or 32K."""
-        rows = windows(self.ids, min(model.config.max_position_embeddings, 32768))[:8]
+        rows = windows(self.ids, min(model.config.max_position_embeddings, LONGEST))[:8]
         return {band.start: round(band.perplexity, 3) for band in perplexity_by_position(model, rows)}
 
     @torch.no_grad()
@@ -101,10 +105,11 @@ class Protocol:
 
     def recall(self, model, name):
         task, length = RECALL[name.removesuffix("_strict")]
+        length = min(length, model.config.max_position_embeddings)
         probes = [probe for _, probe in tasks.probes(task, self.tokenizer, self.ids[0], length, self.trials)]
         if name.endswith("_strict"):  # the model must also choose to answer, by giving the space before the key
             probes = [Probe(probe.ids, probe.answer_length + 1) for probe in probes]
-        if model.device.type == "cuda":
+        if model.device.type == "cuda" and model.dtype == torch.float32:
             model = copy.deepcopy(model).bfloat16()
             model.config.recurrence_backend = "chunked"
         return 100 * sum(answers_exactly(model, probes)) / len(probes)

@@ -14,7 +14,7 @@ import statistics
 from pathlib import Path
 
 import torch
-from protocol import CHAT_MEASURES, MEASURES, Protocol
+from protocol import CHAT_MEASURES, LONGEST_RECALL, MEASURES, Protocol
 from rows import append_row
 from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -73,7 +73,7 @@ def converted(name, seed, teacher, arguments):
     """The student, from --students if an earlier call left it there."""
     folder = arguments.students and arguments.students / f"{name}-{seed}"
     if folder and folder.exists():
-        return HybridGDNForCausalLM.from_pretrained(folder, dtype=torch.float32).to(teacher.device)
+        return HybridGDNForCausalLM.from_pretrained(folder, dtype=teacher.dtype).to(teacher.device)
     options = {key: arguments.data / value if key == "calibration" else value for key, value in RUNS[name].items()}
     options |= {"seed": seed, "progress": False, "workspace": arguments.workspace}
     student = HybridGDNForCausalLM.from_teacher(rescaled(teacher) if name.endswith("rescaled") else teacher, **options)
@@ -101,7 +101,9 @@ def main():
     parser.add_argument("runs", nargs="+", choices=RUNS)
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--measures", nargs="*", choices=MEASURES + CHAT_MEASURES, default=MEASURES + CHAT_MEASURES)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every model")
+    usual = MEASURES + CHAT_MEASURES
+    parser.add_argument("--measures", nargs="*", choices=usual + LONGEST_RECALL, default=usual)
     parser.add_argument("--controls", action="store_true", help="also score the same choice without its GDN")
     parser.add_argument("--trials", type=int, default=100, help="for each recall task, and for chat")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
@@ -111,7 +113,7 @@ def main():
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.teacher)
-    teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=torch.float32).to(DEVICE)
+    teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=arguments.dtype).to(DEVICE)
     text, lambada = arguments.data / f"wiki.{arguments.split}.raw", arguments.data / "tasks/lambada_openai.jsonl"
     protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher)
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
@@ -119,7 +121,7 @@ def main():
         others = controls(name, student, teacher) if arguments.controls else ()
         for label, model in itertools.chain([(name, student)], others):
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
-            row |= protocol.score(model, arguments.measures) | {"trials": arguments.trials}
+            row |= protocol.score(model, arguments.measures) | {"trials": arguments.trials, "dtype": arguments.dtype}
             row |= facts(student) if label == name else {}
             append_row(arguments.out, row)
             print(json.dumps(row), flush=True)

@@ -8,6 +8,7 @@ from transformers import Cache, CompileConfig, GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 from transformers.utils.deprecation import deprecate_kwarg
 
+from .prompt_replay import forget_prompts, replay_prompt
 from .replay import StepReplay, can_replay, is_worth_replaying
 
 _ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
@@ -21,6 +22,18 @@ class HybridGenerationMixin(GenerationMixin):
         if compile_config is None and can_replay(self):
             return StepReplay(self)
         return super().get_compiled_call(compile_config)
+
+    def _prefill(
+        self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **options: Any
+    ) -> Any:
+        may_replay = not (generation_config.disable_compile or generation_config.prefill_chunk_size)
+        output = replay_prompt(self, input_ids, model_kwargs) if may_replay else None
+        return super()._prefill(input_ids, generation_config, model_kwargs, **options) if output is None else output
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Every move or cast of the model ends here. One that leaves a GPU must leave no graphs on it."""
+        forget_prompts(self)
+        return super()._apply(*args, **kwargs)
 
     def _prepare_cache_for_generation(
         self,

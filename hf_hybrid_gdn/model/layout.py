@@ -56,11 +56,13 @@ class TokenLayout:
         order: [B, T], the permutation that moves the pads.
         real: [B, T], false at pads.
         starts: [B, T], true where a packed document follows another one.
+        real_length: [B], in place of those three, for rows that end in pads. Only `sliding_call` heeds it.
     """
 
     order: Tensor | None = None
     real: Tensor | None = None
     starts: Tensor | None = None
+    real_length: Tensor | None = None
 
     @classmethod
     def of(cls, real: Tensor | None, starts: Tensor | None) -> "TokenLayout":
@@ -70,7 +72,7 @@ class TokenLayout:
         return cls(order, take(real, order), None if starts is None else take(starts, order))
 
     def to(self, device: torch.device) -> "TokenLayout":
-        tensors = self.order, self.real, self.starts
+        tensors = self.order, self.real, self.starts, self.real_length
         if all(x is None or x.device == device for x in tensors):
             return self
         return TokenLayout(*(None if x is None else x.to(device) for x in tensors))

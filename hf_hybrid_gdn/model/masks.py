@@ -18,6 +18,7 @@ from .fused import may_flash
 from .layout import TokenLayout, document_offsets, find_document_starts
 
 CONTINUES = "continues"
+REAL_LENGTH = "real_length"
 _BUILDERS = {FULL: create_causal_mask, SLIDING: create_sliding_window_causal_mask}
 
 
@@ -60,7 +61,8 @@ def prepare_masks(
     positions = torch.arange(embeds.shape[1], device=embeds.device)
     if cache is not None:
         seen = cache.get_seq_length()
-        positions = positions + (seen.to(embeds.device) if isinstance(seen, Tensor) else seen)
+        # A count on the host is added as a plain number: a CUDA graph cannot record its copy.
+        positions = positions + (seen.to(embeds.device) if isinstance(seen, Tensor) and not seen.is_cpu else seen)
     # With a static cache `generate` has built the masks already.
     padding = attention_mask.get(LINEAR) if isinstance(attention_mask, dict) else attention_mask
     custom = LINEAR not in layer_types and padding is not None and padding.ndim != 2
@@ -75,6 +77,8 @@ def prepare_masks(
     if position_ids is None:
         position_ids = positions[None] if offsets is None else offsets
 
+    if isinstance(attention_mask, dict) and REAL_LENGTH in attention_mask:
+        return attention_mask, TokenLayout(real_length=attention_mask[REAL_LENGTH]), position_ids
     if isinstance(attention_mask, dict):
         return attention_mask, TokenLayout.of(real, starts), position_ids
     arguments: dict[str, Any] = {"attention_mask": attention_mask, "cache": cache}

@@ -1,6 +1,7 @@
 """Decodes from a static cache by replaying one recorded step, so that Python launches no kernels."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,6 +63,20 @@ def is_worth_replaying(model: PreTrainedModel, generation: GenerationConfig, row
     return reserved < _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(model.device)[0]
 
 
+def record(work: Callable[[], None], device: torch.device, pool: Any = None) -> torch.cuda.CUDAGraph:
+    """A graph of what `work` launches. Graphs with the same `pool` share the memory of their passing results."""
+    graph = torch.cuda.CUDAGraph()
+    # Graphs cannot be recorded on the default stream.
+    with _RECORDING, torch.cuda.stream(side_stream(device, "recording")):
+        torch.cuda.current_blas_handle()  # its workspace must not come from the graph's own memory
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    return graph
+
+
 def _addresses(cache: Cache) -> list[int]:
     """Where the cache's contents are. Beam search, for one, moves them."""
     tensors: list[Any] = []
@@ -82,8 +97,7 @@ class StepReplay:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        # Graphs cannot be recorded on the default stream.
-        self.stream = side_stream(model.device, "recording")
+        self.device = model.device
         self.signature: Any = None
         self.graph: torch.cuda.CUDAGraph | None = None
 
@@ -99,11 +113,11 @@ class StepReplay:
 
         if self.graph is None:
             self.inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
-            self.graph = self._record(cache, tree_unflatten(self.inputs, structure))
+            self.graph = record(lambda: self._run(cache, tree_unflatten(self.inputs, structure)), self.device)
         for held, new in zip(self.inputs, leaves, strict=True):
             if isinstance(held, Tensor):
                 held.copy_(new)
-        with torch.cuda.device(self.stream.device):
+        with torch.cuda.device(self.device):
             self.graph.replay()
         return CausalLMOutputWithPast(logits=self.logits.clone(), cache=cache)
 
@@ -118,13 +132,5 @@ class StepReplay:
             and not any(arguments.get(name, getattr(config, name)) for name in extras)
         )
 
-    def _record(self, cache: Cache, arguments: dict[str, Any]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with _RECORDING, torch.cuda.stream(self.stream):
-            torch.cuda.current_blas_handle()  # its workspace must not come from the graph's own memory
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self.logits = self.model(cache=cache, **arguments).logits
-            finally:
-                graph.capture_end()
-        return graph
+    def _run(self, cache: Cache, arguments: dict[str, Any]) -> None:
+        self.logits = self.model(cache=cache, **arguments).logits

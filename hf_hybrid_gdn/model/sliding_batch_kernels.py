@@ -164,7 +164,9 @@ def _attend_and_join(
     entry = ring + own_place * shape.entry + only
     store_rows(entry, key, always, shape)
     store_rows(entry + shape.head_dim, value, always, shape)
-    store_rows(entry + 2 * shape.head_dim, load_unrotated(key_row, sequence + only, always, tokens, shape), always, shape)
+    store_rows(
+        entry + 2 * shape.head_dim, load_unrotated(key_row, sequence + only, always, tokens, shape), always, shape
+    )
     tl.store(entry + 3 * shape.head_dim + member, tl.load(write_gates(tokens, row)), is_member)
 
     own_score = capped_scores(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), shape)

@@ -103,6 +103,8 @@ def _bounds(x: Tensor, layout: TokenLayout) -> tuple[Tensor, Tensor, Tensor]:
     """Where each row's tokens start and end in the flattened batch, and how many they are."""
     batch, length, _ = x.shape
     ends = torch.arange(length, (batch + 1) * length, length, device=x.device)
+    if layout.real_length is not None:
+        return ends - length, ends - length + layout.real_length, layout.real_length
     counts = torch.full_like(ends, length) if layout.real is None else layout.real.sum(1)
     return ends - counts, ends, counts
 
@@ -134,7 +136,8 @@ def in_place_pass(
     assert states is not None and rings is not None
     pools = Pools(rings.flatten(0, 1), states.view(-1, mixer.groups, mixer.head_dim, mixer.head_dim))
     # A pad's output is hidden by a weight of zero, which would not hide a NaN.
-    output = (tokens.value.new_empty if layout.real is None else tokens.value.new_zeros)(tokens.query.shape)
+    has_pads = layout.real is not None or layout.real_length is not None
+    output = (tokens.value.new_zeros if has_pads else tokens.value.new_empty)(tokens.query.shape)
     mixer.last_backend = "fla" if fuses else "reference"
     if is_step:
         assert seen is not None
@@ -145,7 +148,10 @@ def in_place_pass(
         return output.unsqueeze(1)
 
     starts, ends, counts = layout.shared((_bounds, x.device), lambda: _bounds(x, layout))
-    seen = torch.zeros_like(counts) if seen is None else seen.view(batch)
+    if seen is None:
+        seen, totals = layout.shared(("no tokens", x.device), lambda: torch.zeros_like(counts)), counts
+    else:
+        seen, totals = seen.view(batch), seen.view(batch) + counts
     kernels().prefill(tokens, weights, pools, Spans(starts, ends, seen), length, output, settings)
-    memory.append(0, 1, (seen + counts).view(batch, 1, 1).expand(-1, length, -1))
+    memory.append(0, 1, totals.view(batch, 1, 1).expand(-1, length, -1))
     return layout.pads_back(output.unflatten(0, (batch, length)))

@@ -62,6 +62,18 @@ def test_a_prefill_in_chunks_needs_no_mask(family, monkeypatch):
     assert distance(torch.cat(logits, 1), expected) < 0.01 and flash.call_count == 2 + 3 + 3
 
 
+@torch.no_grad()
+def test_a_prompt_waits_for_the_gpu_in_no_layer():
+    (model, _), ids = pair("llama"), tiny.tokens(1, 70).cuda()
+    model(ids)
+    model.model.layers[0].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    try:
+        cache = model(ids).cache
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cache.get_seq_length() == 70
+
+
 @pytest.mark.parametrize("layout", ["plain", "packed", "padded"])
 def test_training_holds_no_scores_of_the_window(layout, monkeypatch):
     model, exact = pair("llama")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import DynamicCache, StaticCache
 
-from hf_hybrid_gdn.model import sliding_call, sliding_ops
+from hf_hybrid_gdn.model import prompt_replay, sliding_call, sliding_ops
 from tests import families, oracles, tiny
 from tests.model import sliding_cases as cases
 
@@ -143,3 +143,26 @@ def test_pads_and_the_modules_share_a_cache_with_the_kernels(static, launches):
     assert launches() == (1, 3)
     for row, own, kept in zip(ids, torch.cat(logits, 1), real, strict=True):
         assert distance(own[kept], exact(row[None, kept]).logits[0]) < MODEL_ERROR
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("options", [{"keep_heads": 0.4}, {}], ids=["heads", "window"])
+@pytest.mark.parametrize("static", [False, True])
+def test_a_prompt_that_ends_in_pads_hands_over_the_cache_of_its_real_tokens(static, options, launches):
+    ids = tiny.tokens(1, 24)
+    expected = tiny.hybrid(window=5, **options).double()(ids).logits[:, 20:]
+    model, ids = tiny.hybrid(window=5, **options).to(DEVICE, MODEL_DTYPE), ids.to(DEVICE)
+    recording = prompt_replay._Recording(model, 32)
+    recording.ids[:, :21] = ids[:, :21]
+    recording.length.fill_(21)
+    recording.run(model)
+    assert recording.skipped_the_pads()
+
+    cache = StaticCache(config=model.config, max_cache_len=30) if static else DynamicCache(config=model.config)
+    recording.copy_to(cache, 21)
+    logits = [recording.logits, *(model(token, cache=cache).logits for token in ids[:, 21:].split(1, 1))]
+    assert distance(torch.cat(logits, 1).cpu(), expected) < MODEL_ERROR and cache.get_seq_length() == 24
+
+    model.config.window_only = True
+    recording.run(model)
+    assert not recording.skipped_the_pads()

@@ -13,7 +13,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 from ...model import sliding_ops
 from ...model.attention import Heads, Rope
-from ...model.fused import may_fuse
+from ...model.fused import fork_point, may_fuse, run_from
 from ...model.gated_delta_net import GatedDeltaNet
 from ...model.layout import TokenLayout
 from ...model.memory import LayerMemory
@@ -28,16 +28,22 @@ MIX_OPERATION = "vllm::hybrid_gdn_mix"
 
 @eager_break_during_capture
 def _mix(inputs: list[Tensor], output: Tensor, layer_name: str) -> None:
-    """Opaque to the compiler, since what it does depends on the step's sequences."""
+    """Opaque to the compiler, since what it does depends on the step's sequences.
+
+    It also hides which heads a layer keeps. The pieces between its calls are then all alike, and are compiled once.
+    """
     context = get_forward_context()
     # vLLM measures the memory of a step before there is any cache.
     if context.attn_metadata is not None:
-        layer = context.no_compile_layers[layer_name]
-        batches = [context.attn_metadata[cache.prefix] for cache in layer.caches]
-        layer.mix(inputs, output, batches[0], torch.stack([batch.blocks for batch in batches], 1))
+        context.no_compile_layers[layer_name].mix(inputs, output)
 
 
 direct_register_custom_op(op_name=MIX_OPERATION.removeprefix("vllm::"), op_func=_mix, mutates_args=["output"])
+
+
+def _register(layer: nn.Module, prefix: str) -> None:
+    """Have `_mix` find the layer by this name."""
+    get_current_vllm_config().compilation_config.static_forward_context[prefix] = layer
 
 
 def _decodes(batch: Batch) -> Iterator[tuple[slice, slice]]:
@@ -61,7 +67,11 @@ class _Stateful(nn.Module):
         vars(self)["mixer"] = mixer
         self.prefix = prefix
         self.caches: Any = nn.ModuleList(StateCache(mixer.config, f"{prefix}.{name}") for name in cache_names)
-        get_current_vllm_config().compilation_config.static_forward_context[prefix] = self
+
+    def _sequences(self) -> tuple[Batch, Tensor]:
+        """The step's batch, and its sequences' blocks in each of the caches, [sequences, caches]."""
+        batches = [get_forward_context().attn_metadata[cache.prefix] for cache in self.caches]
+        return batches[0], torch.stack([batch.blocks for batch in batches], 1)
 
 
 class PureLayer(_Stateful):
@@ -71,14 +81,16 @@ class PureLayer(_Stateful):
 
     def __init__(self, mixer: GatedDeltaNet, prefix: str) -> None:
         super().__init__(mixer, prefix, ["state"])
+        _register(self, prefix)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
         output = torch.zeros_like(hidden_states[0])
         torch.ops.vllm.hybrid_gdn_mix([hidden_states[0]], output, self.prefix)
         return output[None], None
 
-    def mix(self, inputs: list[Tensor], output: Tensor, batch: Batch, blocks: Tensor) -> None:
+    def mix(self, inputs: list[Tensor], output: Tensor) -> None:
         (hidden_states,) = inputs
+        batch, blocks = self._sequences()
         for rows, tokens in (*_decodes(batch), *_prefills(batch)):
             seen = batch.seen[rows]
             with lent_cache(self.mixer, self.caches, blocks[rows], seen) as cache:
@@ -100,10 +112,6 @@ class ConvertedHeads(_Stateful):
         self.softcap = softcap
         self._pools: tuple[int, LayerPools] | None = None
 
-    def forward(self, x: Tensor, query: Tensor, key: Tensor, value: Tensor, rope: Rope, output: Tensor) -> None:
-        """Fill these heads of `output` [N, heads, D]. The rest are as `mix` takes them."""
-        torch.ops.vllm.hybrid_gdn_mix([x, query, key, value, *(rope or ())], output, self.prefix)
-
     def _layer_pools(self) -> LayerPools:
         # vLLM first binds a small cache, to measure its CUDA graphs with.
         address = self.caches[0].kv_cache[0].data_ptr()
@@ -116,8 +124,9 @@ class ConvertedHeads(_Stateful):
         query, key, value = (states.transpose(1, 2) for states in by_token)
         return Heads(query, key, value, None, self.family, self.scaling, self.softcap)
 
-    def mix(self, inputs: list[Tensor], output: Tensor, batch: Batch, blocks: Tensor) -> None:
-        """`inputs` are x [1, N, hidden], the query, key and value [1, N, heads, D], and RoPE's tables [1, N, R]."""
+    def mix(self, inputs: list[Tensor], output: Tensor) -> None:
+        """Fill these heads of `output`. The arguments are those of `SplitAttention.mix`."""
+        batch, blocks = self._sequences()
         x, query, key, value, *tables = inputs
         rope = (tables[0], tables[1]) if tables else None
         fuses = may_fuse(self.mixer.config, x)
@@ -158,27 +167,37 @@ class ConvertedHeads(_Stateful):
 class SplitAttention(nn.Module):
     """Gives each run of key-value heads in `kept` to its own vLLM attention, and the rest to `converted`."""
 
-    def __init__(self, kept: dict[range, nn.Module], converted: ConvertedHeads | None) -> None:
+    def __init__(self, kept: dict[range, nn.Module], converted: ConvertedHeads | None, prefix: str) -> None:
         super().__init__()
         self.runs = [(run.start, run.stop) for run in kept]
         self.kept = nn.ModuleList(kept.values())
         self.converted = converted
+        self.prefix = prefix
+        _register(self, prefix)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, x: Tensor, rope: Rope) -> Tensor:
         """[1, heads, N, D] -> [N, heads * D]."""
         query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-        groups = query.shape[2] // key.shape[2]
-        # vLLM compiles the pieces between attention calls one by one, and a slice that passes from one piece to a
-        # later one may lose the strides that the later one was compiled for. So every slice is copied first.
-        inputs = []
-        for start, stop in self.runs:
-            own = query[0, :, start * groups : stop * groups], key[0, :, start:stop], value[0, :, start:stop]
-            inputs.append([states.flatten(1).contiguous() for states in own])
-
+        # Zeros, since nothing is written for the tokens that only pad a CUDA graph's batch.
         output = query.new_zeros(query.shape[1:])
-        if self.converted is not None:
-            self.converted(x, query, key, value, rope, output)
-        attended = [attention(*own) for attention, own in zip(self.kept, inputs, strict=True)]
-        for (start, stop), values in zip(self.runs, attended, strict=True):
-            output[:, start * groups : stop * groups] = values.unflatten(1, (-1, query.shape[3]))
+        torch.ops.vllm.hybrid_gdn_mix([x, query, key, value, *(rope or ())], output, self.prefix)
         return output.flatten(1)
+
+    def mix(self, inputs: list[Tensor], output: Tensor) -> None:
+        """`inputs` are x [1, N, hidden], the query, key and value [1, N, heads, D], and RoPE's tables [1, N, R].
+
+        `output` is [N, heads, D].
+        """
+        fork = fork_point(output) if self.kept else None
+        if self.converted is not None:
+            self.converted.mix(inputs, output)
+        run_from(fork, output.device, lambda: self._attend_with_kept(*inputs[1:4], output=output))
+
+    def _attend_with_kept(self, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
+        groups = query.shape[2] // key.shape[2]
+        for attention, (start, stop) in zip(self.kept, self.runs, strict=True):
+            query_heads = slice(start * groups, stop * groups)
+            own = query[0, :, query_heads], key[0, :, start:stop], value[0, :, start:stop]
+            attended = attention(*(states.flatten(1) for states in own))
+            output[:, query_heads] = attended.unflatten(1, (-1, query.shape[3]))
+        return output

@@ -99,7 +99,7 @@ class HybridGDNForCausalLM(TransformersForCausalLM, HasInnerState, IsHybrid):
             if layer_type in (LINEAR, HYBRID):
                 block.linear_attn = self._memory(index)
                 converted = ConvertedHeads(block.linear_attn, f"{name}.memory", family_of(attention), scaling, softcap)
-            attention.attn = SplitAttention(self._kept(index, name, scaling, softcap), converted)
+            attention.attn = SplitAttention(self._kept(index, name, scaling, softcap), converted, f"{name}.attn")
             attention.config = copy.copy(attention.config)
             attention.config._attn_implementation = _INTERFACE
             attention.register_forward_pre_hook(_hand_over_input, with_kwargs=True)
