@@ -106,12 +106,15 @@ def _write_and_read(
     if (slot < 0) | (departed <= 0):
         return
     row = sequence * heads + head
-    channel = tl.arange(0, shape.channels)[:, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    # Vectors are loaded with one axis. With two, Triton moves the whole state through shared memory to suit them.
+    channel = tl.arange(0, shape.channels)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_channel = channel < shape.head_dim
     is_column = column < shape.head_dim
-    cells = pools.states + slot * strides.state + (member * shape.head_dim + channel) * shape.head_dim + column
-    state = tl.load(cells, is_channel & is_column & (departed > 1), 0.0)
+    is_cell = is_channel[:, None] & is_column[None, :]
+    state_rows = pools.states + slot * strides.state + (member * shape.head_dim + channel) * shape.head_dim
+    cells = state_rows[:, None] + column[None, :]
+    state = tl.load(cells, is_cell & (departed > 1), 0.0)
     query = tl.load(_scratch(Scratch, row, _QUERY, shape) + channel, is_channel, 0.0)
     key = tl.load(_scratch(Scratch, row, _KEY, shape) + channel, is_channel, 0.0)
     value_cells = _scratch(Scratch, row, _VALUE, shape) + column
@@ -120,9 +123,10 @@ def _write_and_read(
     beta = tl.sigmoid(biased(tl.load(leaving + 3 * shape.head_dim + member), weights.write_bias, head))
 
     state *= tl.exp(log_decay(tokens, weights, row, head, departed > 0))
-    state += key * (beta * (value - tl.sum(state * key, 0, keep_dims=True)))
-    tl.store(cells, state, is_channel & is_column)
-    tl.store(value_cells, tl.sum(state * query, 0, keep_dims=True), is_column)
+    written = beta * (value - tl.sum(state * key[:, None], 0))
+    state += key[:, None] * written[None, :]
+    tl.store(cells, state, is_cell)
+    tl.store(value_cells, tl.sum(state * query[:, None], 0), is_column)
 
 
 @triton.jit
