@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -17,11 +18,14 @@ from .window import WindowedGatedDeltaNet
 
 
 class RMSNorm(LlamaRMSNorm):
-    """The standard RMS norm, rounded at the same points, in two GPU kernels rather than eight."""
+    """The standard RMS norm in one GPU kernel rather than eight. It rounds once, where Llama's rounds twice."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         if not hidden_states.is_cuda:
             return super().forward(hidden_states)
+        if hidden_states.dtype == self.weight.dtype and not torch.is_autocast_enabled():
+            return F.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+        # PyTorch's kernel takes no weight of another precision.
         normalised = F.rms_norm(hidden_states, self.weight.shape, None, self.variance_epsilon)
         return self.weight * normalised.to(hidden_states.dtype)
 
