@@ -18,7 +18,9 @@ SHAPE = {"head_dim": 32, "hidden_size": 256, "num_attention_heads": 8, "num_key_
 
 def pair(family):
     student = families.student(families.teacher(family, **SHAPE), keep_heads=KEPT, window=16, device="cpu")
-    return copy.deepcopy(student).to("cuda", torch.float16), student.to("cuda", torch.float64)
+    student = student.to("cuda", torch.float16)
+    # From the rounded one, since rounding RoPE's frequencies alone makes an error that grows with the length.
+    return student, copy.deepcopy(student).double()
 
 
 @pytest.fixture
