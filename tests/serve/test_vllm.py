@@ -1,6 +1,7 @@
 """vLLM's own engine, against Transformers. On a CPU its compiled operations are stood in for. See .ci/vllm."""
 
 import importlib.util
+from unittest import mock
 
 import pytest
 
@@ -36,6 +37,18 @@ def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_
         (again,) = llm.generate({"prompt_token_ids": [*requests[0]["prompt_token_ids"], 7, 8]}, greedy(9))
     assert again.num_cached_tokens > 0
     assert worst_error(student, [*results, again]) < TOLERANCE
+
+
+@pytest.mark.skipif(not engine.ON_GPU, reason="needs a CUDA device")
+def test_a_large_batch_equals_transformers(tmp_path):
+    from hf_hybrid_gdn.model import sliding_step_kernel
+
+    student, folder = saved_student(tmp_path)
+    spying = mock.patch.object(sliding_step_kernel, "batched_step", wraps=sliding_step_kernel.batched_step)
+    with spying as batched_step, running(folder, max_num_seqs=40) as llm:
+        results = llm.generate(prompts(*range(1, 38)), greedy(30))
+    assert batched_step.called
+    assert worst_error(student, results) < TOLERANCE
 
 
 def test_cancelled_and_preempted_requests_leave_no_trace(tmp_path):
