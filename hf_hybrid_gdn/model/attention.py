@@ -22,7 +22,7 @@ from .rotation import turn_back
 
 _INTERFACE = "hybrid_gdn"
 # SDPA may choose cuDNN, which plans anew for each length and each count of kept heads. Only a long prompt repays that.
-_WORTH_PLANNING = 16384
+_WORTH_PLANNING = 65536
 Rope: TypeAlias = tuple[Tensor, Tensor] | None
 
 

@@ -38,7 +38,7 @@ _QUERY, _KEY, _VALUE, _VECTORS = map(tl.constexpr, range(4))
 # A matrix product needs at least this many rows.
 _ROWS = tl.constexpr(16)
 _MAP = {"num_warps": 4}
-_STATE = {"COLUMNS": 32, "num_warps": 4}
+_STATE = {"COLUMNS": 64, "num_warps": 4}
 _ATTEND = {"KEYS": 64, "num_warps": 4, "num_stages": 3}
 
 
