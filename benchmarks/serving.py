@@ -4,8 +4,8 @@
     python benchmarks/serving.py load 8b teacher --out serving.jsonl
     python benchmarks/serving.py agreement STUDENT --out serving.jsonl
 
-`load` has random weights. It fills the cache with as many sequences of 32K as vLLM says will fit, and then runs 128
-of 2K. `agreement` compares a saved student's log-probabilities with those of Transformers in fp32.
+`load` has random weights. It fills the cache with as many sequences of 32K as vLLM says will fit, and then runs 96
+of 2K and of 1K. `agreement` compares a saved student's log-probabilities with those of Transformers in fp32.
 """
 
 import argparse
@@ -25,9 +25,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
 from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.capacity import device_name
 
-LONG, SHORT, SHORT_SEQUENCES = 32768, 2048, 128
-# Room for the first sequences to go on answering while the last prompts are read.
-ANSWER = 768
+LONG, SHORT = 32768, 2048
+MOST_SEQUENCES = 128
+# As many as a teacher at the 8B shape can hold in 30 GB.
+SHORT_SEQUENCES = 96
+# Room for the timed steps, and for the first sequences to go on answering while the last prompts are read.
+LONG_ANSWER, SHORT_ANSWER = 768, 128
 TIMED_STEPS = 100
 
 
@@ -39,9 +42,10 @@ def under_load(llm, sequences, length, vocabulary):
     """The time to read all the prompts, and then the rate at which all the sequences answer together."""
     engine, answered = llm.llm_engine, {}
     names = [f"{length}-{number}" for number in range(sequences)]
+    answer = LONG_ANSWER if length == LONG else SHORT_ANSWER
     for name in names:
-        prompt = torch.randint(vocabulary, (length - ANSWER,)).tolist()
-        engine.add_request(name, {"prompt_token_ids": prompt}, greedy(ANSWER))
+        prompt = torch.randint(vocabulary, (length - answer,)).tolist()
+        engine.add_request(name, {"prompt_token_ids": prompt}, greedy(answer))
 
     def step():
         answered.update({result.request_id: len(result.outputs[0].token_ids) for result in engine.step()})
@@ -72,12 +76,13 @@ def load(arguments):
     folder = Path(tempfile.gettempdir()) / f"hybrid-gdn-{arguments.shape}-{arguments.model}"
     config.save_pretrained(folder)
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16", "max_model_len": LONG}
-    llm = vllm.LLM(str(folder), **options | {"max_num_seqs": SHORT_SEQUENCES} | arguments.options)
+    llm = vllm.LLM(str(folder), **options | {"max_num_seqs": MOST_SEQUENCES} | arguments.options)
     llm.generate([{"prompt_token_ids": [1] * length} for length in (1, 300, SHORT)], greedy(4), use_tqdm=False)
 
     fitting = llm.llm_engine.vllm_config.cache_config.kv_cache_max_concurrency
-    for sequences, length in ((int(fitting), LONG), (SHORT_SEQUENCES, SHORT)) if arguments.timed else ():
-        figures = under_load(llm, min(sequences, SHORT_SEQUENCES), length, config.vocab_size)
+    for length in arguments.lengths:
+        sequences = min(int(fitting), MOST_SEQUENCES) if length == LONG else SHORT_SEQUENCES
+        figures = under_load(llm, sequences, length, config.vocab_size)
         yield {"shape": arguments.shape, "model": arguments.model, "long_sequences_that_fit": fitting} | figures
 
 
@@ -113,7 +118,8 @@ def main():
     loading, agreeing = commands.add_parser("load"), commands.add_parser("agreement")
     loading.add_argument("shape", choices=SHAPES)
     loading.add_argument("model", choices=("teacher", "heads", "window", "student"))
-    loading.add_argument("--untimed", dest="timed", action="store_false", help="only fill vLLM's compile cache")
+    lengths = (LONG, SHORT, SHORT // 2)
+    loading.add_argument("--lengths", nargs="+", type=int, choices=lengths, default=lengths)
     agreeing.add_argument("student")
     for command in (loading, agreeing):
         command.add_argument("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
