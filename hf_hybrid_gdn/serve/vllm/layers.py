@@ -188,10 +188,11 @@ class SplitAttention(nn.Module):
 
         `output` is [N, heads, D].
         """
+        query, key, value = inputs[1:4]
         fork = fork_point(output) if self.kept else None
         if self.converted is not None:
             self.converted.mix(inputs, output)
-        run_from(fork, output.device, lambda: self._attend_with_kept(*inputs[1:4], output=output))
+        run_from(fork, output.device, lambda: self._attend_with_kept(query, key, value, output))
 
     def _attend_with_kept(self, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
         groups = query.shape[2] // key.shape[2]
