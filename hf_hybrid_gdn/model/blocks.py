@@ -42,6 +42,13 @@ def use_fast_norms(decoder: nn.Module) -> None:
             module.__class__ = RMSNorm
 
 
+def use_stock_norms(decoder: nn.Module) -> None:
+    """Undo `use_fast_norms`, so that the decoder rounds just as its teacher does."""
+    for module in decoder.modules():
+        if isinstance(module, RMSNorm):
+            module.__class__ = LlamaRMSNorm
+
+
 class MixerCall(nn.Module):
     """Stands at `self_attn`, where the block looks for its attention, and calls the `mixer` that it is handed."""
 

@@ -9,6 +9,7 @@ from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.attention import Heads, family_of, output_projection, undo_rope
+from ..model.blocks import use_stock_norms
 from ..model.configuration_hybrid_gdn import FULL, SLIDING, attention_types
 from ..model.window_attention import attention_scores
 from .loading import refusal
@@ -117,6 +118,8 @@ def check_parity(model: PreTrainedModel) -> list[int]:
     if getattr(model.get_output_embeddings(), "bias", None) is not None:
         raise refusal(model_type, "its language-modelling head has a bias")
     teacher = Teacher(model, model.device, model.dtype)
+    # In bf16, rounding at other points can alone move a deep model's logits by more than the tolerance.
+    use_stock_norms(teacher.model)
     ids = torch.randint(teacher.config.vocab_size, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
     with evaluating(model):
         expected = model(input_ids=ids.to(model.device), use_cache=False).logits

@@ -3,10 +3,13 @@
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate, export
 from hf_hybrid_gdn.convert import stages
 from hf_hybrid_gdn.convert.start.projections import folded_projections
+from hf_hybrid_gdn.model.blocks import RMSNorm
+from hf_hybrid_gdn.teachers.parity import check_parity
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny
 from tests.distill import runs
@@ -93,6 +96,13 @@ def test_folding_reproduces_biases_norms_and_fused_projections(family):
     folded = x @ folded_projections(Teacher(teacher, torch.device("cpu")).block(1), x)[0].T
     assert torch.cosine_similarity(*(y.unflatten(-1, (4, 64)) for y in (folded, expected)), dim=-1).min() > 0.9995
     assert (folded.norm() / expected.norm()).item() == pytest.approx(1, rel=0.01)
+
+
+def test_a_teacher_is_not_refused_for_the_fast_norms_rounding(monkeypatch):
+    # Stands for the GPU's kernel, which moves a real teacher's logits by up to 0.15 of their spread in bf16.
+    exact = LlamaRMSNorm.forward
+    monkeypatch.setattr(RMSNorm, "forward", lambda norm, x: exact(norm, x).round(decimals=1))
+    assert check_parity(tiny.teacher()) == []
 
 
 def test_a_teacher_that_the_wrapper_does_not_match_is_refused_before_any_work(monkeypatch):
