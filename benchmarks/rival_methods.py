@@ -88,8 +88,10 @@ def build(name, metadata, device):
     if name in ("student", "no_memory"):
         from hf_hybrid_gdn import HybridGDNForCausalLM
 
-        options = {"dtype": torch.bfloat16, "window_only": name == "no_memory"}
-        return Whole(HybridGDNForCausalLM.from_pretrained(metadata["student"], **options).to(device))
+        # Or fla would tune itself for minutes, for a read that is not used.
+        options = {"window_only": True, "recurrence_backend": "chunked"} if name == "no_memory" else {}
+        student = HybridGDNForCausalLM.from_pretrained(metadata["student"], dtype=torch.bfloat16, **options)
+        return Whole(student.to(device))
     teacher = AutoModelForCausalLM.from_pretrained(metadata["teacher"], dtype=torch.bfloat16).to(device)
     if name in QUANTISED:
         return Quantised(teacher, QUANTISED[name])

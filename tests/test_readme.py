@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from hf_hybrid_gdn import Recipe
 from hf_hybrid_gdn.cli import app
 from hf_hybrid_gdn.convert.recipe import RECIPES
+from hf_hybrid_gdn.serve import local
 from tests import tiny
 
 README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
@@ -30,10 +31,12 @@ def tiny_teacher_under_the_real_name(tmp_path, monkeypatch):
         monkeypatch.setitem(RECIPES, name, Recipe(steps=2, sequence_length=512, held_out_tokens=512, ranking_steps=2))
 
 
-def test_the_commands():
+def test_the_commands(monkeypatch):
+    served = []
+    monkeypatch.setattr(local, "serve", lambda student, *_: served.append(student))
     commands = re.findall(r"hybrid-gdn (.*)", "".join(snippets("sh")))
-    converted, planned = (CliRunner().invoke(app, shlex.split(each), catch_exceptions=False) for each in commands)
-    assert (converted.exit_code, planned.exit_code) == (0, 0)
+    converted, _, planned = (CliRunner().invoke(app, shlex.split(each), catch_exceptions=False) for each in commands)
+    assert (converted.exit_code, planned.exit_code, served) == (0, 0, ["out"])
     assert "Saved:" in converted.stdout and "Lost:" in converted.stdout
     assert "cache" in planned.stdout
     assert len(AutoModelForCausalLM.from_pretrained("out").config.kept_heads) == 1
