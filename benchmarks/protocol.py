@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 import random
 from pathlib import Path
 from unittest import mock
@@ -17,7 +18,7 @@ from hf_hybrid_gdn.data.sources import windows
 from hf_hybrid_gdn.evaluate import chat, tasks
 from hf_hybrid_gdn.evaluate.measures import answers_exactly, perplexity_by_position, text_scores
 from hf_hybrid_gdn.evaluate.prompts import read_prompts
-from hf_hybrid_gdn.teachers.sampling import stop_tokens
+from hf_hybrid_gdn.teachers.sampling import stop_tokens, without_cudnn_attention
 
 TASKS = ("piqa", "arc_easy")
 RECALL = {"key_1k": ("passkey", 1024), "key_4k": ("passkey", 4096), "multikey_1k": ("multikey", 1024)}
@@ -37,10 +38,11 @@ REQUESTS = (
 
 
 class Protocol:
-    """docs/quality.md describes each measure. `teacher` is needed for `CHAT_MEASURES`."""
+    """docs/quality.md describes each measure. `teacher` is needed for `CHAT_MEASURES`; `seed` fixes the facts."""
 
-    def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None):
+    def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None, seed=0):
         self.tokenizer, self.tasks, self.trials, self.teacher = tokenizer, lambada.parent, trials, teacher
+        self.seed = seed
         self.ids = tokenizer(text.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids
         self.lambada = []
         for row in map(json.loads, lambada.read_text(encoding="utf-8").splitlines()[:1000]):
@@ -61,7 +63,8 @@ class Protocol:
         return list(zip(prompts, chat.greedy_answers(self.teacher, prompts, stops, 96, context, int), strict=True))
 
     def chat(self, model):
-        sums = torch.tensor([(*chat.closeness(model, self.teacher, *each), len(each[1])) for each in self.answered])
+        with without_cudnn_attention():
+            sums = torch.tensor([(*chat.closeness(model, self.teacher, *each), len(each[1])) for each in self.answered])
         kl, agreement = (sums[:, :2].sum(0) / sums[:, 2].sum()).tolist()
         return {"kl": round(kl, 4), "agreement": round(100 * agreement, 1)}
 
@@ -79,9 +82,11 @@ class Protocol:
         return {"kl": round(scores.kl, 4), "agreement": round(100 * scores.agreement, 1)} | counts
 
     def by_position(self, model):
-        """By the first position of each band, on 8 rows as long as the model's context or 32K."""
+        """By the first position of each band, and over `all`, on 8 rows as long as the model's context or 32K."""
         rows = windows(self.ids, min(model.config.max_position_embeddings, LONGEST))[:8]
-        return {band.start: round(band.perplexity, 3) for band in perplexity_by_position(model, rows)}
+        bands = perplexity_by_position(model, rows)
+        loss = sum(math.log(band.perplexity) * (band.end - band.start) for band in bands) / rows.shape[1]
+        return {band.start: round(band.perplexity, 3) for band in bands} | {"all": round(math.exp(loss), 3)}
 
     @torch.no_grad()
     def accuracy(self, model, task):
@@ -106,7 +111,7 @@ class Protocol:
     def recall(self, model, name):
         task, length = RECALL[name.removesuffix("_strict")]
         length = min(length, model.config.max_position_embeddings)
-        probes = [probe for _, probe in tasks.probes(task, self.tokenizer, self.ids[0], length, self.trials)]
+        probes = [probe for _, probe in tasks.probes(task, self.tokenizer, self.ids[0], length, self.trials, self.seed)]
         if name.endswith("_strict"):  # the model must also choose to answer, by giving the space before the key
             probes = [Probe(probe.ids, probe.answer_length + 1) for probe in probes]
         if model.device.type == "cuda" and model.dtype == torch.float32:

@@ -115,7 +115,8 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(arguments.teacher)
     teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=arguments.dtype).to(DEVICE)
     text, lambada = arguments.data / f"wiki.{arguments.split}.raw", arguments.data / "tasks/lambada_openai.jsonl"
-    protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher)
+    # The two splits must not share the facts that are to be recalled.
+    protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher, seed=int(arguments.split == "valid"))
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
         others = controls(name, student, teacher) if arguments.controls else ()

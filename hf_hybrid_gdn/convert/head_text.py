@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ..data.lookups import Records, Tokens, fragments, mixed_pieces, with_lookups
 from ..data.repeats import span_alphabets
 from ..teachers.chats import can_chat, sample_chats
-from ..teachers.sampling import sample_text
+from ..teachers.sampling import sample_text, stop_tokens
 from ..teachers.teacher import Teacher
 from .calibration import Calibration, row_counts
 from .recipe import Recipe
@@ -59,9 +59,12 @@ def write_head_text(
     count = stride * sum(strides)
 
     model = teacher.place(teacher.model)
+    # A teacher tuned for chat ends a text within a few lines, and then apologises in a loop. A memory learns nothing
+    # from that, so the samples are made to go on.
+    stops = stop_tokens(model, tokenizer)
     total = count * sample_length + chatting * sum(strides) * chat_length
     with tqdm(desc="Sampling the teacher", total=total, unit="tok", disable=not progress) as bar:
-        samples = sample_text(model, tokenizer, count, sample_length, generator, bar.update, _TEMPERATURE)
+        samples = sample_text(model, tokenizer, count, sample_length, generator, bar.update, _TEMPERATURE, stops)
         samples = samples[torch.randperm(count, generator=generator)]
         chats = []
         if chatting:

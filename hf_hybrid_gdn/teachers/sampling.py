@@ -1,7 +1,7 @@
 """Has a model write its own calibration text."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -117,7 +117,7 @@ def _decoder(model: PreTrainedModel, length: int) -> Callable[[Tensor, int], Ten
 def stop_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
     """The tokens that end an answer."""
     stated = model.generation_config.eos_token_id
-    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    tokens = [*(stated if isinstance(stated, list) else [stated]), getattr(tokenizer, "eos_token_id", None)]
     return sorted({token for token in tokens if token is not None})
 
 
@@ -129,10 +129,12 @@ def sample_text(
     generator: torch.Generator,
     progress: Callable[[int], object] = lambda tokens: None,
     temperature: float = 1.0,
+    banned: Sequence[int] = (),
 ) -> Tensor:
     """[rows, length] token ids, sampled from `model` after varied prompts."""
-    prompts = itertools.islice(itertools.cycle(_prompts(tokenizer, model.config, generator)), rows)
-    return continue_text(model, [prompt[: length // 2] for prompt in prompts], length, generator, progress, temperature)
+    openings = itertools.islice(itertools.cycle(_prompts(tokenizer, model.config, generator)), rows)
+    prompts = [opening[: length // 2] for opening in openings]
+    return continue_text(model, prompts, length, generator, progress, temperature, banned)
 
 
 @torch.no_grad()
@@ -143,8 +145,9 @@ def continue_text(
     generator: torch.Generator,
     progress: Callable[[int], object],
     temperature: float = 1.0,
+    banned: Sequence[int] = (),
 ) -> Tensor:
-    """Each prompt, continued by sampling up to `length` tokens.
+    """Each prompt, continued by sampling up to `length` tokens, none of which is `banned`.
 
     The random numbers come from `generator` alone and are drawn beforehand, so they do not depend on the batch size.
     """
@@ -154,6 +157,7 @@ def continue_text(
         row[: len(prompt)] = torch.tensor(prompt)
     draws = torch.rand(rows, length, generator=generator)
     batches = -(-rows // _batch_size(model, length))
+    is_banned = torch.isin(torch.arange(model.config.vocab_size), torch.tensor(banned)).to(model.device)
 
     done = []
     with without_cudnn_attention():
@@ -168,7 +172,7 @@ def continue_text(
                 decode(batch[:, start : min(start + piece, known)], start)
             progress(known * len(batch))
             for t in range(known + 1, length):
-                logits = decode(batch[:, t - 1 : t], t - 1)
+                logits = decode(batch[:, t - 1 : t], t - 1).masked_fill(is_banned, -torch.inf)
                 logits = logits if temperature == 1 else logits.float() / temperature
                 cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
                 sampled = torch.searchsorted(cumulative, draw[:, t, None] * cumulative[:, -1:])[:, 0]

@@ -157,6 +157,18 @@ def test_the_teachers_text_has_chats_about_passages_and_look_ups(name):
     assert not any(looked_up(row) or any(request in row for request in REQUESTS) for row in plain)
 
 
+def test_a_teacher_that_would_stop_at_once_is_made_to_go_on():
+    model = tiny.teacher(num_hidden_layers=1)
+    stops = model.generation_config.eos_token_id = [7, 11]
+    eagerness = torch.zeros(model.config.vocab_size).index_fill(0, torch.tensor(stops), 8)
+    teacher = Teacher(model, CPU)
+    teacher.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + eagerness)
+    recipe = dataclasses.replace(RECIPE, sequence_length=64)
+    text = write_head_text(teacher, None, recipe, torch.Generator().manual_seed(0), False)
+    # With no tokenizer a sample opens with a random token, which may be one of them.
+    assert torch.isin(text.plain, torch.tensor(stops)).float().mean() < 1 / 64
+
+
 def test_a_conversion_trains_on_that_text_and_plants_look_ups_in_given_text(monkeypatch):
     tokenizer, recipe = tiny.tokenizer(), Recipe(steps=1, sequence_length=512, ranking_steps=4, repeats=0, chat_share=1)
     monkeypatch.setattr(stages, "choose_heads", spy := mock.Mock(wraps=stages.choose_heads))
