@@ -89,8 +89,8 @@ class Options:
         """The recipe, as far as these options use it, for a teacher with so many `parameters`."""
         recipe = resolve_recipe(self.recipe, device, headwise=self.keep_heads is not None)
         # A recipe that is given field by field is taken at its word.
-        if isinstance(self.recipe, str) and recipe == Recipe.named("standard_heads"):
-            recipe = recipe.for_size(parameters)
+        if isinstance(self.recipe, str):
+            recipe = recipe.as_named_for(parameters)
         if self.init not in ALIGNED_INITS or not recipe.steps:
             recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
         if self.window_size is not None:  # the recurrence learns only from tokens that have left the window

@@ -43,7 +43,7 @@ class Recipe:
         gate_steps: With `keep_heads`, further rows on which the best heads compete for the budget.
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
         far_limit: Unless 0, a head-wise memory's score stops growing once this many tokens have left the window.
-            A memory that is trained briefly on short rows does harm if it is trusted ever more beyond them.
+            A memory does harm if it is trusted ever more beyond the rows that it was trained on.
     """
 
     steps: int = 160
@@ -87,6 +87,10 @@ class Recipe:
         steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "gate_steps", "polish_steps")}
         return dataclasses.replace(self, **steps)  # type: ignore[arg-type]
 
+    def as_named_for(self, parameters: int) -> "Recipe":
+        """What this recipe becomes when it is asked for by name, for a teacher with so many `parameters`."""
+        return self.for_size(parameters) if self == RECIPES["standard_heads"] else self
+
     @classmethod
     def named(cls, name: str, **changes: float) -> "Recipe":
         """`paper`, `quick`, `standard`, or the last two as they are with `keep_heads`, with any fields changed.
@@ -128,5 +132,6 @@ RECIPES = {
         lookups=0.75,
         ranking_steps=16,
         gate_steps=40,
+        far_limit=8192,
     ),
 }

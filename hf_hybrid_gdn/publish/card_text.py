@@ -6,8 +6,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..convert.options import kept_count
 from ..convert.recipe import RECIPES, Recipe
+from ..convert.sizes import Sizes
 from ..evaluate import Evaluation
 from ..markdown import code, table, text
 from ..teachers.origin import is_repo_id
@@ -95,6 +98,18 @@ def _flag(name: str, value: Any) -> list[str]:
     return [f"--{name.replace('_', '-')}", str(value)]
 
 
+def _by_name(recipe: dict[str, Any], parameters: int) -> tuple[str, dict[str, int]] | None:
+    """The recipe's name and, if the name alone would not give it, its steps. None if no flags give it."""
+    steps = {"steps": recipe["steps"]}
+    unpolished = {} if recipe["steps"] else {"polish_steps": 0}
+    for name, each in RECIPES.items():
+        if recipe == dataclasses.asdict(each.as_named_for(parameters)):
+            return name, {}
+        if recipe == dataclasses.asdict(each) | steps | unpolished:
+            return name, steps
+    return None
+
+
 def _command(config: Any, report: dict[str, Any]) -> str:
     """What converts the teacher again: the command or, for a recipe of the user's own, the call."""
     chosen: dict[str, Any] = {name: report[name] for name in ("init", "window", "seed", "readout") if name in report}
@@ -106,10 +121,9 @@ def _command(config: Any, report: dict[str, Any]) -> str:
     usual = dataclasses.asdict(Recipe())
     # A report from an earlier release lacks the newer fields.
     recipe = usual | report["recipe"]
-    steps = {"steps": recipe["steps"]} | ({} if recipe["steps"] else {"polish_steps": 0})
-    if name := next((name for name, each in RECIPES.items() if dataclasses.asdict(each) | steps == recipe), None):
-        options |= {} if recipe["steps"] == RECIPES[name].steps else {"steps": recipe["steps"]}
-        flags = [part for key, value in ({"recipe": name} | options).items() for part in _flag(key, value)]
+    if (named := _by_name(recipe, Sizes.of_teacher(config, torch.float32).parameters)) is not None:
+        name, steps = named
+        flags = [part for key, value in ({"recipe": name} | options | steps).items() for part in _flag(key, value)]
         return code("sh", shlex.join(["hybrid-gdn", "convert", teacher, "out", *flags]))
     changes = ", ".join(f"{key}={recipe[key]!r}" for key in usual if recipe[key] != usual[key])
     arguments = "".join(f", {key}={value!r}" for key, value in options.items())

@@ -1,5 +1,6 @@
 import re
 import shlex
+from unittest import mock
 
 import pytest
 from huggingface_hub import ModelCard
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate
 from hf_hybrid_gdn.cli import app
+from hf_hybrid_gdn.convert import recipe as recipes
 from tests import tiny
 
 
@@ -55,6 +57,20 @@ def test_the_cards_call_and_command_make_the_student_again(student, teacher_fold
     names = {"TEACHER": str(teacher_folder), "out": str(tmp_path / "c")}
     assert CliRunner().invoke(app, [names.get(word, word) for word in words]).exit_code == 0
     tiny.close(AutoModelForCausalLM.from_pretrained(tmp_path / "c").state_dict(), other.state_dict(), 0)
+
+
+def test_the_command_of_a_large_teachers_student_allows_for_its_shorter_recipe(teacher_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipes, "_FULL_STEPS_UP_TO", 1000)
+    standard = Recipe.named("standard_heads", sequence_length=48, tokens=960, gate_steps=2, polish_steps=8, steps=8)
+    monkeypatch.setitem(recipes.RECIPES, "standard_heads", standard)
+    for name, recipe in (("shortened", "standard"), ("whole", standard)):
+        made = HybridGDNForCausalLM.from_teacher(teacher_folder, keep_heads=0.25, window=8, recipe=recipe)
+        assert (made.conversion_report["recipe"]["polish_steps"] == 8) == (name == "whole")
+        words = shlex.split(re.search(r"hybrid-gdn (convert .*)", card(made, tmp_path / name).text)[1])
+        names = {"TEACHER": str(teacher_folder), "out": str(tmp_path / name / "again")}
+        with mock.patch("hf_hybrid_gdn.cli.convert.close"):
+            assert CliRunner().invoke(app, [names.get(word, word) for word in words]).exit_code == 0
+        tiny.close(AutoModelForCausalLM.from_pretrained(names["out"]).state_dict(), made.state_dict(), 0)
 
 
 def test_an_edited_card_is_never_overwritten(student, tmp_path):
