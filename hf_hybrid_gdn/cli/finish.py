@@ -1,7 +1,6 @@
 """How `convert` and `distill` keep unfinished work, and what they do with a finished student."""
 
 import contextlib
-import math
 import os
 import shlex
 import shutil
@@ -11,23 +10,14 @@ from typing import Any
 
 import torch
 
-from ..capacity import out_of_memory_advice
 from ..data.sources import TextSource
-from ..distill.teacher import hub_options
-from ..evaluate import evaluate
 from ..identity import identity
 from ..loading import load_merged_student
 from ..outputs import staged
 from ..publish.hub import check_destination, upload
-from ..publish.verdict import verdict
-from ..teachers.loading import load_language_model
 from .common import console, errors
+from .comparison import present
 
-_PROMPT = "The best way to learn a new language is"
-# On a CPU, as much as a small teacher gets through in about a minute.
-_CPU_EFFORT: dict[str, Any] = {"tokens": 512, "trials": 2, "chats": 2, "answer_tokens": 48, "by_position": False}
-_GPU_EFFORT: dict[str, Any] = {"tokens": 4096, "trials": 50, "answer_tokens": 128}
-_SHORTEST_FOR_RECORDS = 512
 _TRIAL_TOKENS = 384
 _RECEIPT_NAME = "saved"
 _CLOSING_OPTIONS = ("out", "text", "push", "private", "overwrite", "token", "debug")
@@ -102,49 +92,6 @@ def save(student: Any, out: Path, command: dict[str, Any], logs: Path | None = N
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _continuation(student: Any) -> str:
-    tokenizer = student.teacher_tokenizer
-    inputs = tokenizer(_PROMPT, return_tensors="pt", return_token_type_ids=False).to(student.device)
-    output = student.generate(**inputs, max_new_tokens=40, do_sample=False, pad_token_id=tokenizer.eos_token_id)
-    return "".join(c for c in tokenizer.decode(output[0], skip_special_tokens=True) if c.isprintable() or c == "\n")
-
-
-def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
-    hub = {"token": token, **hub_options(teacher, student.config)}
-    model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
-    effort = _CPU_EFFORT if student.device.type == "cpu" else _GPU_EFFORT
-    roomy = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
-    tasks = ["passkey", "records"] if roomy else ["passkey"]
-    result = evaluate(student, model, text, tasks=tasks, record=True, **effort)
-    student.save_report(out)
-    if not math.isfinite(result.model.perplexity):
-        raise FloatingPointError(f"The student in {out} is broken: its perplexity is {result.model.perplexity}.")
-    for label, sentence in verdict(student, result):
-        if label == "Warning":
-            errors.print(f"{label}: {sentence}", style="yellow")
-        else:
-            console.print(f"{label}: {sentence}")
-    console.print(result, soft_wrap=False)
-    console.print(f"Sample: {_continuation(student)}")
-
-
-def _present(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
-    """Compare the saved student with its teacher, and put the figures on its card."""
-    config = student.config
-    if config.kept_heads is None:
-        console.print(f"The student is in {out}. Softmax layers: {config.kept_layers}.")
-        console.print("A head-wise student stays closer to its teacher with a smaller cache: --keep-heads 1/8.")
-    else:
-        heads = ", ".join(f"{layer}:{head}" for layer, head in config.kept_heads) or "none"
-        console.print(f"The student is in {out}. Kept heads, as layer:head: {heads}.")
-    if student.teacher_tokenizer is None:
-        errors.print("Warning: the teacher has no tokenizer, so nothing was evaluated. Pass --tokenizer.")
-    else:
-        advice = f"The student is whole in {out}. To score it alone: hybrid-gdn evaluate {shlex.quote(str(out))}"
-        with out_of_memory_advice("the teacher beside the student", advice):
-            _compare(student, out.resolve(), teacher, text, token)
-
-
 def push_folder(folder: Path, repo: str, token: str | None, private: bool, overwrite: bool) -> None:
     repo = check_destination(repo, token, overwrite)
     upload(folder, repo, token=token, private=private or None, overwrite=overwrite)
@@ -164,7 +111,7 @@ def _push_saved(out: Path, repo: str, token: str | None, private: bool, overwrit
 def close(student: Any, out: Path, teacher: str, text: TextSource | None, command: dict[str, Any]) -> None:
     """What is left once the student is saved: its evaluation and, if `command` asks for it, the upload."""
     token = command.get("token")
-    _present(student, out, teacher, text, token)
+    present(student, out, teacher, text, token)
     if command["push"] and len(student.config.kept_layers) == student.config.num_hidden_layers:
         raise ValueError(
             f"The student has no GDN layer, so it was not pushed. To push it anyway: hybrid-gdn push {out}"

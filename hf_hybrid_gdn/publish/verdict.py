@@ -25,7 +25,7 @@ def _saved(model: Any) -> str:
     )
 
 
-def _lost(evaluation: Evaluation | None) -> str:
+def _lost(evaluation: Evaluation | None, context: int) -> str:
     if evaluation is None or evaluation.teacher is None:
         return "Not measured. These weights have not been compared with the teacher's."
     model, teacher, chat = evaluation.model, evaluation.teacher, evaluation.chat
@@ -42,6 +42,8 @@ def _lost(evaluation: Evaluation | None) -> str:
         own, other = model.recalled(task, length), teacher.recalled(task, length)
         counts = f"{own.count} of {own.trials} right, the teacher {other.count}"
         sentences.append(f"{TASKS[task].capitalize()} at {length:,} tokens: {counts}.")
+    if longest and (farthest := max(longest.values())) < context:
+        sentences.append(f"Recall beyond {farthest:,} tokens was not measured.")
     sentences.append(f"Perplexity is {model.perplexity / teacher.perplexity:,.2f} times the teacher's.")
     return " ".join(sentences)
 
@@ -49,4 +51,5 @@ def _lost(evaluation: Evaluation | None) -> str:
 def verdict(model: Any, evaluation: Evaluation | None) -> list[tuple[str, str]]:
     """Labelled sentences: "Saved", "Lost", and a "Warning" for each thing that has fallen badly."""
     warnings = [] if evaluation is None else evaluation.warnings
-    return [("Saved", _saved(model)), ("Lost", _lost(evaluation)), *(("Warning", warning) for warning in warnings)]
+    lost = _lost(evaluation, model.config.max_position_embeddings)
+    return [("Saved", _saved(model)), ("Lost", lost), *(("Warning", warning) for warning in warnings)]

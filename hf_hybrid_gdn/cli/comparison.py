@@ -1,0 +1,90 @@
+"""The comparison of a student with its teacher with which `convert` and `distill` close."""
+
+import math
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..capacity import out_of_memory_advice
+from ..data.sources import TextSource
+from ..distill.teacher import hub_options
+from ..evaluate import Evaluation, evaluate
+from ..publish.verdict import verdict
+from ..teachers.loading import load_language_model
+from .common import console, errors
+
+_PROMPT = "The best way to learn a new language is"
+# On a CPU, as much as a small teacher gets through in about a minute.
+_CPU_EFFORT: dict[str, Any] = {"tokens": 512, "trials": 2, "chats": 2, "answer_tokens": 48, "by_position": False}
+_GPU_EFFORT: dict[str, Any] = {"tokens": 4096, "trials": 25, "answer_tokens": 128}
+# A student can match its teacher at the length that it was trained on, and lose much of its recall far beyond.
+_GPU_LENGTHS = (4096, 32768)
+_SHORTEST_FOR_RECORDS = 512
+
+
+def _continuation(student: Any) -> str:
+    tokenizer = student.teacher_tokenizer
+    inputs = tokenizer(_PROMPT, return_tensors="pt", return_token_type_ids=False).to(student.device)
+    output = student.generate(**inputs, max_new_tokens=40, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+    return "".join(c for c in tokenizer.decode(output[0], skip_special_tokens=True) if c.isprintable() or c == "\n")
+
+
+def _tasks(student: Any) -> list[str]:
+    has_room = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
+    return ["passkey", "records"] if has_room else ["passkey"]
+
+
+def evaluate_far(student: Any, teacher: Any, text: TextSource | None) -> Evaluation:
+    """The evaluation that a GPU can afford. Where its memory does not allow the longer probes, they are left out."""
+    lengths = sorted({min(length, student.config.max_position_embeddings) for length in _GPU_LENGTHS})
+    # Three keys at once are the first thing to be lost.
+    tasks = _tasks(student) + (["multiquery"] if len(lengths) > 1 else [])
+    options = {"tasks": tasks, "record": True, **_GPU_EFFORT}
+    try:
+        return evaluate(student, teacher, text, lengths=lengths, **options)
+    except torch.OutOfMemoryError:
+        if len(lengths) == 1:
+            raise
+    errors.print(f"Warning: there is no room to probe recall at {lengths[-1]:,} tokens.", style="yellow")
+    return evaluate(student, teacher, text, lengths=lengths[:1], **options)
+
+
+def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
+    hub = {"token": token, **hub_options(teacher, student.config)}
+    model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
+    if student.device.type == "cpu":
+        result = evaluate(student, model, text, tasks=_tasks(student), record=True, **_CPU_EFFORT)
+    else:
+        if student.config.kept_heads is not None:
+            # Its kernels, unlike fla's, need no tuning.
+            student.config.recurrence_backend = "auto"
+        result = evaluate_far(student, model, text)
+    student.save_report(out)
+    if not math.isfinite(result.model.perplexity):
+        raise FloatingPointError(f"The student in {out} is broken: its perplexity is {result.model.perplexity}.")
+    for label, sentence in verdict(student, result):
+        if label == "Warning":
+            errors.print(f"{label}: {sentence}", style="yellow")
+        else:
+            console.print(f"{label}: {sentence}")
+    console.print(result, soft_wrap=False)
+    console.print(f"Sample: {_continuation(student)}")
+
+
+def present(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
+    """Compare the saved student with its teacher, and put the figures on its card."""
+    config = student.config
+    if config.kept_heads is None:
+        console.print(f"The student is in {out}. Softmax layers: {config.kept_layers}.")
+        console.print("A head-wise student stays closer to its teacher with a smaller cache: --keep-heads 1/8.")
+    else:
+        heads = ", ".join(f"{layer}:{head}" for layer, head in config.kept_heads) or "none"
+        console.print(f"The student is in {out}. Kept heads, as layer:head: {heads}.")
+    if student.teacher_tokenizer is None:
+        errors.print("Warning: the teacher has no tokenizer, so nothing was evaluated. Pass --tokenizer.")
+    else:
+        advice = f"The student is whole in {out}. To score it alone: hybrid-gdn evaluate {shlex.quote(str(out))}"
+        with out_of_memory_advice("the teacher beside the student", advice):
+            _compare(student, out.resolve(), teacher, text, token)
