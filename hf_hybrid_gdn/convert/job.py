@@ -19,13 +19,12 @@ from ..training.workspace import Workspace
 from .recipe import Recipe
 
 # Random streams beside the layers' own, which are 0 and up.
-STRETCH, TEXT, PLANTING, PROBES, POLISH = range(-5, 0)
+TEXT, PLANTING, PROBES, POLISH = range(-4, 0)
 _LESS_MEMORY = {
     "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
     "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
     "selection": "Lower the recipe's `held_out_tokens` or `sequence_length`, use recipe='quick', or list what to keep.",
     "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
-    "stretch": "Lower the recipe's `stretch_length`, or set `stretch_steps` to 0.",
 }
 
 

@@ -37,7 +37,7 @@ from .recipe import Recipe
 from .select.heads import HeadChoice
 from .select.layers import LayerChoice, highest
 from .sizes import Sizes
-from .stages import align_stage, alignment_is_final, head_stage, polish_stage, sample_stage, score_stage, stretch_stage
+from .stages import align_stage, alignment_is_final, head_stage, polish_stage, sample_stage, score_stage
 from .start.layer import Mixer
 from .start.memory import without_heads
 
@@ -93,9 +93,6 @@ def _train(job: Job, text: Calibration, design: Design, watch: Stopwatch) -> Con
     if job.recipe.polish_steps:
         with watch.stage("polish"):
             mixers, report["polish"] = polish_stage(job, text, used)
-        if job.headwise and job.recipe.stretch_steps:
-            with watch.stage("stretch"):
-                mixers, report["stretch"] = stretch_stage(job, text, used, mixers)
     if diverged := [index for index, layer in used.items() if layer.report["diverged"]]:
         warnings.warn(
             f"Layers {diverged} diverged or did not improve, and fell back to their best held-out state. "
@@ -104,14 +101,6 @@ def _train(job: Job, text: Calibration, design: Design, watch: Stopwatch) -> Con
         )
     report["layers"] = [{"index": index, "kept": index not in used, **layer.report} for index, layer in layers.items()]
     return Converted(design, mixers, report)
-
-
-def _far_limit(recipe: Recipe, stretch: dict[str, Any] | None) -> int | None:
-    """The recipe's limit, but no farther out than a stretch was able to go."""
-    if stretch is None or not recipe.far_limit:
-        return recipe.far_limit or None
-    reached = stretch["steps"] and not stretch["reverted"]
-    return min(recipe.far_limit, stretch["length"] if reached else recipe.polish_length)
 
 
 def _selection_report(design: Design) -> dict[str, Any]:
@@ -253,7 +242,6 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
             report["calibration"] = _text_report(text, given is not None)
             converted = _train(job, text, design, watch)
 
-        fields["far_limit"] = _far_limit(recipe, converted.report.get("stretch"))
         config = converted.design.config(
             source.source_config, dtype=job.dtype, teacher_revision=origin["commit"], **fields
         )

@@ -13,7 +13,6 @@ _MAY_BE_ZERO = (
     "gate_steps",
     "polish_short_length",
     "far_limit",
-    "stretch_steps",
 )
 
 _FULL_STEPS_UP_TO = 500_000_000
@@ -45,9 +44,6 @@ class Recipe:
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
         far_limit: Unless 0, a head-wise memory's score stops growing once this many tokens have left the window.
             A memory does harm if it is trusted ever more beyond the rows that it was trained on.
-        stretch_steps: With `keep_heads`, further polishing steps, on longer rows. `far_limit` is then lowered to the
-            longest row that was trained on.
-        stretch_length: Their length, as far as the teacher's context and the device's memory allow.
     """
 
     steps: int = 160
@@ -69,8 +65,6 @@ class Recipe:
     gate_steps: int = 0
     polish_short_length: int = 0
     far_limit: int = 0
-    stretch_steps: int = 0
-    stretch_length: int = 32_768
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -90,8 +84,7 @@ class Recipe:
     def for_size(self, parameters: int) -> "Recipe":
         """Fewer steps for a large teacher, so that it too converts in minutes: half at 8 times the size."""
         share = min((_FULL_STEPS_UP_TO / parameters) ** (1 / 3), 1.0)
-        counts = ("steps", "gate_steps", "polish_steps", "stretch_steps")
-        steps = {name: math.ceil(getattr(self, name) * share) for name in counts}
+        steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "gate_steps", "polish_steps")}
         return dataclasses.replace(self, **steps)  # type: ignore[arg-type]
 
     def as_named_for(self, parameters: int) -> "Recipe":
@@ -139,7 +132,6 @@ RECIPES = {
         lookups=0.75,
         ranking_steps=16,
         gate_steps=40,
-        far_limit=32_768,
-        stretch_steps=56,
+        far_limit=8192,
     ),
 }

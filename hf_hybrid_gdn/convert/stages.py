@@ -11,12 +11,11 @@ from ..teachers.wrapping import placed
 from ..training.workspace import Result
 from .align.layers import ConvertedLayer, convert_layers
 from .align.polish import polish, polish_plan
-from .align.stretch import stretch_recipe, stretched_text
 from .budget import aligned_rows
 from .calibration import Calibration, write_calibration
 from .end_to_end import EndToEnd
 from .head_text import write_head_text
-from .job import PLANTING, POLISH, PROBES, STRETCH, TEXT, Job
+from .job import PLANTING, POLISH, PROBES, TEXT, Job
 from .select.heads import GatedStudent, HeadChoice, choose_heads
 from .select.layers import score_layers
 from .start.layer import Mixer, empty_mixer
@@ -116,38 +115,18 @@ def head_stage(job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer]
     return HeadChoice(**job.workspace.once(f"heads-{count}", compute, job.ranks).facts)
 
 
-def _from_first_rank(job: Job, mixers: Mapping[int, Mixer]) -> dict[int, Mixer]:
-    if job.ranks.size == 1:
-        return dict(mixers)
-    shared = {index: placed(mixer, torch.device("cpu"), torch.float32) for index, mixer in mixers.items()}
-    for mixer in shared.values():
-        mixer.load_state_dict(job.ranks.broadcast(mixer.state_dict()), assign=True)
-    return shared
-
-
 def polish_stage(
     job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer]
 ) -> tuple[dict[int, Mixer], dict[str, Any]]:
     """The polished layers, and the polish's part of the report."""
-    mixers = {index: layer.mixer for index, layer in layers.items()}
+    mixers: dict[int, Any] = {index: layer.mixer for index, layer in layers.items()}
     report = None
     if job.ranks.rank == 0:
         rates = {index: layer.rates for index, layer in layers.items()}
         with job.progress("Polishing", job.recipe.polish_steps) as progress:
             mixers, report = polish(job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress)
-    return _from_first_rank(job, mixers), job.ranks.broadcast(report)
-
-
-def stretch_stage(
-    job: Job, text: Calibration, layers: Mapping[int, ConvertedLayer], mixers: Mapping[int, Mixer]
-) -> tuple[dict[int, Mixer], dict[str, Any]]:
-    """The polished `mixers` of `layers`, trained on longer rows if there are any; and that part of the report."""
-    report: dict[str, Any] = {"steps": 0}
-    if job.ranks.rank == 0 and (recipe := stretch_recipe(job.teacher, mixers, job.recipe)) is not None:
-        rates = {index: layer.rates for index, layer in layers.items()}
-        generator = job.random(STRETCH)
-        text = stretched_text(text, job.tokenizer, recipe, generator)
-        with job.progress("Stretching", recipe.polish_steps) as progress:
-            mixers, report = polish(job.teacher, mixers, rates, text, recipe, generator, progress)
-        report["length"] = recipe.polish_length
-    return _from_first_rank(job, mixers), job.ranks.broadcast(report)
+    if job.ranks.size > 1:
+        mixers = {index: placed(mixer, torch.device("cpu"), torch.float32) for index, mixer in mixers.items()}
+        for mixer in mixers.values():
+            mixer.load_state_dict(job.ranks.broadcast(mixer.state_dict()), assign=True)
+    return mixers, job.ranks.broadcast(report)

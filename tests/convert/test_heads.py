@@ -11,7 +11,6 @@ import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, plan
 from hf_hybrid_gdn.convert import stages
-from hf_hybrid_gdn.convert.align import stretch
 from hf_hybrid_gdn.convert.end_to_end import EndToEnd
 from hf_hybrid_gdn.convert.head_text import write_head_text
 from hf_hybrid_gdn.convert.select import heads
@@ -209,25 +208,6 @@ def test_the_polish_takes_long_and_short_rows_in_turn(calibration):
     steps = [call.args[1] for call in spy.call_args_list[1:-1]]
     assert [tuple(ids.shape) for ids in steps] == [(2, 96), (2, 24), (2, 96), (2, 24), (2, 96)]
     assert all(ids.count_nonzero() > 0.9 * ids.numel() for ids in steps)
-
-
-def test_the_stretch_improves_long_rows_and_sets_the_far_limit():
-    teacher = tiny.teacher(max_position_embeddings=384)
-    recipe = dataclasses.replace(WHOLE, far_limit=1000, polish_short_length=24)
-    short = convert(teacher, recipe=recipe)
-    stretched = convert(teacher, recipe=dataclasses.replace(recipe, stretch_steps=16))
-    assert stretched.conversion_report["stretch"]["length"] == stretched.config.far_limit == 384
-    rows = tiny.tokens(4, 384, seed=5)
-    assert text_scores(stretched, rows, teacher)["kl"] < text_scores(short, rows, teacher)["kl"]
-
-
-@pytest.mark.parametrize(("room", "length"), [(200, 192), (60, None)])
-def test_the_stretch_takes_the_longest_rows_that_fit(monkeypatch, room, length):
-    monkeypatch.setattr(stretch, "memory_plan", lambda _, __, tokens, ___: "skip" if tokens > room else "recompute")
-    recipe = dataclasses.replace(WHOLE, far_limit=1000, stretch_steps=8)
-    student = convert(tiny.teacher(max_position_embeddings=384), recipe=recipe)
-    assert student.conversion_report["stretch"].get("length") == length
-    assert student.config.far_limit == (length or recipe.polish_length)
 
 
 def test_the_recipes_far_limit_is_saved(tmp_path):

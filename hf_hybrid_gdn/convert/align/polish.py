@@ -66,7 +66,7 @@ def _batches(
     if not alternating:
         return batches, [loss]
 
-    count = max(min(text.plain.shape[1], recipe.sequence_length) // length, 1)
+    count = text.plain.shape[1] // length
     short = torch.zeros_like(batches)
     short[:, 0, : count * length] = text.short_rows(long_steps * count, length, generator).view(long_steps, -1)
     in_turn = torch.stack([batches, short], 1).flatten(0, 1)[:steps]
