@@ -8,6 +8,7 @@ Each method compresses the context before it sees the ending, which holds the qu
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -112,6 +113,7 @@ def main():
 
     with safe_open(arguments.trials, "pt") as trials:
         for name in arguments.methods:
+            gc.collect()  # a press and its model refer to each other, and would count towards the next one's peak
             row = score(name, trials)
             append_row(arguments.out, row)
             print(json.dumps(row), flush=True)
