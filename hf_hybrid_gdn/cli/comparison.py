@@ -39,7 +39,7 @@ def _tasks(student: Any) -> list[str]:
 def evaluate_far(student: Any, teacher: Any, text: TextSource | None) -> Evaluation:
     """The evaluation that a GPU can afford. Where its memory does not allow the longer probes, they are left out."""
     lengths = sorted({min(length, student.config.max_position_embeddings) for length in _GPU_LENGTHS})
-    # Three keys at once are the first thing to be lost.
+    # Asking for three keys at once shows a loss that a single key hides.
     tasks = _tasks(student) + (["multiquery"] if len(lengths) > 1 else [])
     options = {"tasks": tasks, "record": True, **_GPU_EFFORT}
     try:

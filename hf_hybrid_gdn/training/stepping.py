@@ -22,6 +22,8 @@ def conversion_state(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            # The polish leaves most of the card in PyTorch's cache, where no other process can have it.
+            stack.callback(torch.cuda.empty_cache)
             matmul = torch.backends.cuda.matmul
             settings: Any = torch.utils.deterministic
             stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
