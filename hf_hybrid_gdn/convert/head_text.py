@@ -59,8 +59,8 @@ def write_head_text(
     count = stride * sum(strides)
 
     model = teacher.place(teacher.model)
-    # A teacher tuned for chat ends a text within a few lines, and then apologises in a loop. A memory learns nothing
-    # from that, so the samples are made to go on.
+    # A teacher tuned for chat ends a text within a few lines, and then apologises in a loop. That is little like a
+    # long document, so the samples are made to go on.
     stops = stop_tokens(model, tokenizer)
     total = count * sample_length + chatting * sum(strides) * chat_length
     with tqdm(desc="Sampling the teacher", total=total, unit="tok", disable=not progress) as bar:

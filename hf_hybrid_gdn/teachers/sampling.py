@@ -172,7 +172,9 @@ def continue_text(
                 decode(batch[:, start : min(start + piece, known)], start)
             progress(known * len(batch))
             for t in range(known + 1, length):
-                logits = decode(batch[:, t - 1 : t], t - 1).masked_fill(is_banned, -torch.inf)
+                logits = decode(batch[:, t - 1 : t], t - 1)
+                if banned:
+                    logits = logits.masked_fill(is_banned, -torch.inf)
                 logits = logits if temperature == 1 else logits.float() / temperature
                 cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
                 sampled = torch.searchsorted(cumulative, draw[:, t, None] * cumulative[:, -1:])[:, 0]
