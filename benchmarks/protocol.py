@@ -29,6 +29,8 @@ LONGEST = 32768
 RECALL |= {f"{task}_longest": (task, LONGEST) for task in tasks.TASKS}
 LONGEST_RECALL = tuple(name for name in RECALL if name not in MEASURES)
 CHAT_MEASURES = ("chat", "built_in_chat")
+# The facts to recall come from the seed, and the two splits must not share them.
+FACT_SEEDS = {"test": 0, "valid": 1}
 REQUESTS = (
     "Summarise this text in three sentences.",
     "List the names and dates that this text mentions.",

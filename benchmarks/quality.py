@@ -14,7 +14,7 @@ import statistics
 from pathlib import Path
 
 import torch
-from protocol import CHAT_MEASURES, LONGEST_RECALL, MEASURES, Protocol
+from protocol import CHAT_MEASURES, FACT_SEEDS, LONGEST_RECALL, MEASURES, Protocol
 from rows import append_row
 from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -115,8 +115,7 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(arguments.teacher)
     teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=arguments.dtype).to(DEVICE)
     text, lambada = arguments.data / f"wiki.{arguments.split}.raw", arguments.data / "tasks/lambada_openai.jsonl"
-    # The two splits must not share the facts that are to be recalled.
-    protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher, seed=int(arguments.split == "valid"))
+    protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher, FACT_SEEDS[arguments.split])
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
         others = controls(name, student, teacher) if arguments.controls else ()

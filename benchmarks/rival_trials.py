@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import torch
+from protocol import FACT_SEEDS
 from safetensors.torch import save_file
 from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -60,8 +61,7 @@ def main():
 
     passages = windows(ids, arguments.length)[: arguments.passages].clone()
     tensors = {"passages": passages, "expected": teacher_log_probabilities(teacher, passages)}
-    # The facts come from the seed, and the two splits must not share them.
-    seed = 0 if arguments.split == "test" else 1
+    seed = FACT_SEEDS[arguments.split]
     for task in arguments.tasks:
         probes = [probe for _, probe in tasks.probes(task, tokenizer, ids[0], arguments.length, arguments.trials, seed)]
         tensors[f"{task}.ids"] = torch.stack([probe.ids for probe in probes])
