@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from ..data.lookups import Records, Tokens, fragments, mixed_pieces, with_lookups
 from ..data.repeats import span_alphabets
 from ..teachers.chats import can_chat, sample_chats
 from ..teachers.sampling import sample_text, stop_tokens
-from ..teachers.teacher import Teacher
 from .calibration import Calibration, row_counts
 from .recipe import Recipe
 
@@ -43,10 +43,10 @@ def add_lookups(text: Calibration, tokenizer: Any, recipe: Recipe, generator: to
 
 
 def write_head_text(
-    teacher: Teacher, tokenizer: Any, recipe: Recipe, generator: torch.Generator, progress: bool
+    model: PreTrainedModel, tokenizer: Any, recipe: Recipe, generator: torch.Generator, progress: bool
 ) -> Calibration:
     """Rows put together from the teacher's samples and chats. No sample is in both a held-out and a training row."""
-    length = min(recipe.sequence_length, teacher.config.max_position_embeddings)
+    length = min(recipe.sequence_length, model.config.max_position_embeddings)
     # Many short samples are far cheaper to draw than a few long ones.
     sample_length = min(max(length // 4, _SHORTEST_SAMPLE), _LONGEST_SAMPLE, length)
     chat_length = min(2 * sample_length, _LONGEST_SAMPLE, length // 2)
@@ -58,7 +58,6 @@ def write_head_text(
     strides = [-(-rows * length // (passes * stride * sample_length)) for rows in (held_out, train)]
     count = stride * sum(strides)
 
-    model = teacher.place(teacher.model)
     # A teacher tuned for chat ends a text within a few lines, and then apologises in a loop. That is little like a
     # long document, so the samples are made to go on.
     stops = stop_tokens(model, tokenizer)
@@ -92,4 +91,4 @@ def write_head_text(
         count = long_steps * (length // short_length)
         pieces = (mixed_pieces(train_samples, train_chats, short_length, share, rng) for _ in range(count))
         short = torch.tensor([with_lookups(each, short_length, 0, None) for each in pieces])
-    return Calibration(ids, held_out, recipe.repeats, span_alphabets(ids, teacher.config.vocab_size, tokenizer), short)
+    return Calibration(ids, held_out, recipe.repeats, span_alphabets(ids, model.config.vocab_size, tokenizer), short)

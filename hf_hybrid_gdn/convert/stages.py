@@ -25,8 +25,11 @@ def sample_stage(job: Job) -> Calibration:
     """Text that the teacher writes."""
 
     def compute() -> Result:
-        write = write_head_text if job.headwise else write_calibration
-        text = write(job.teacher, job.tokenizer, job.recipe, job.random(TEXT), job.show_progress)
+        arguments = job.tokenizer, job.recipe, job.random(TEXT), job.show_progress
+        if job.headwise:
+            text = write_head_text(job.teacher.place(job.teacher.model), *arguments)
+        else:
+            text = write_calibration(job.teacher, *arguments)
         return Result({"ids": text.plain} | ({} if text.short is None else {"short": text.short}), text.held_out)
 
     tensors, held_out = job.workspace.once("text", compute, job.ranks)

@@ -1,6 +1,7 @@
 """The rows that a distillation trains on."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -29,6 +30,8 @@ _TOKENS_PER_PASS = 32_000_000
 _HELD_BYTES = 200_000_000
 _MOST_PASSES = 10
 _ANNOUNCED_TOKENS = 200_000
+# As in the polish of a head-wise student, a third of the tokens are in short documents.
+_LONG_ROWS_TO_A_SHORT = 2
 _NOTHING_TO_LEARN = "The data has nothing to train on: it is empty, or its chats have no assistant turns."
 
 
@@ -89,6 +92,14 @@ def held_rows(source: Any, tokenizer: Any, length: int, tokens: int | None = Non
     return rows
 
 
+def _short_documents(documents: Tensor, length: int, generator: torch.Generator) -> Row:
+    """A row of `length` tokens, packed with a random few of `documents` [n, T]."""
+    count, size = documents.shape
+    chosen = torch.randint(count, (math.ceil(length / size),), generator=generator)
+    ids = documents[chosen].flatten()[:length]
+    return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length) % size}
+
+
 class RowStream(IterableDataset):
     """Packed rows without end, from the user's source and the teacher's text. The seed fixes their order.
 
@@ -130,8 +141,11 @@ class RowStream(IterableDataset):
         generator, (count, short) = seeded(self.seed, -1), self.written.plain.shape
         parts = -(-self.length // short)
         while True:
-            for ids in self.written.long_rows(max(count // parts, 1), parts, generator)[:, : self.length]:
+            long_rows = self.written.long_rows(max(count // parts, 1), parts, generator)[:, : self.length]
+            for number, ids in enumerate(long_rows, 1):
                 yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(self.length)}
+                if self.written.short is not None and number % _LONG_ROWS_TO_A_SHORT == 0:
+                    yield _short_documents(self.written.short, self.length, generator)
 
     def __iter__(self) -> Iterator[Row]:
         given, teachers, share = self._given(), self._teachers(), self.teacher_share

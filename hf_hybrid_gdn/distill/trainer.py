@@ -172,7 +172,8 @@ class HybridDistillationTrainer(Trainer):
         if resume_from_checkpoint:
             self._rates = checkpoints.load_rates(Path(resume_from_checkpoint), self._rates)
         if isinstance(rows := self.train_dataset, data.RowStream) and rows.teacher_share and rows.written is None:
-            rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1))
+            headwise = self.student.config.kept_heads is not None
+            rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1), headwise)
         self._check_can_learn()
         if self._weights is not None and not self.is_fsdp_enabled:
             self._weights.widen()

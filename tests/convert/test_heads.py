@@ -22,6 +22,7 @@ from hf_hybrid_gdn.evaluate.tasks import TASKS, probes
 from hf_hybrid_gdn.teachers.chats import REQUESTS
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny
+from tests.looked_up import looked_up
 
 CPU = torch.device("cpu")
 RECIPE = Recipe(steps=10, batch_size=2, sequence_length=48, tokens=1500, held_out_tokens=192, ranking_steps=3)
@@ -137,15 +138,8 @@ def test_the_passes_of_the_choice_do_not_grow_with_the_heads(monkeypatch):
 def written(recipe):
     teacher = Teacher(tiny.teacher(num_hidden_layers=1, max_position_embeddings=1024), CPU)
     recipe = dataclasses.replace(recipe, sequence_length=1024, tokens=6144, held_out_tokens=1024)
-    text = write_head_text(teacher, tiny.tokenizer(), recipe, torch.Generator().manual_seed(0), False)
+    text = write_head_text(teacher.model, tiny.tokenizer(), recipe, torch.Generator().manual_seed(0), False)
     return tiny.tokenizer().batch_decode(text.plain)
-
-
-def looked_up(row):
-    """The records that stand twice in a row, the second time at least a tenth of it later."""
-    shapes = [re.sub(r"\\{\w+\\}", r"[a-z0-9 ]{3,9}", re.escape(form.strip())) for form in FORMS]
-    found = {record for shape in shapes for record in re.findall(shape, row)}
-    return [record for record in found if row.rfind(record) - row.find(record) > len(row) / 10]
 
 
 @pytest.mark.parametrize("name", ["quick_heads", "standard_heads"])
@@ -164,7 +158,7 @@ def test_a_teacher_that_would_stop_at_once_is_made_to_go_on():
     teacher = Teacher(model, CPU)
     teacher.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + eagerness)
     recipe = dataclasses.replace(RECIPE, sequence_length=64)
-    text = write_head_text(teacher, None, recipe, torch.Generator().manual_seed(0), False)
+    text = write_head_text(teacher.model, None, recipe, torch.Generator().manual_seed(0), False)
     # With no tokenizer a sample opens with a random token, which may be one of them.
     assert torch.isin(text.plain, torch.tensor(stops)).float().mean() < 1 / 64
 

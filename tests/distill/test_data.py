@@ -5,8 +5,10 @@ import pytest
 
 from hf_hybrid_gdn.data.documents import tokenise
 from hf_hybrid_gdn.distill.data import RowStream
+from hf_hybrid_gdn.teachers.chats import REQUESTS
 from tests import tiny
 from tests.distill import runs
+from tests.looked_up import looked_up
 
 CHAT = [
     {"role": "user", "content": "Say yes"},
@@ -67,6 +69,30 @@ def test_the_teacher_writes_its_share(tmp_path):
     assert trainer.train_dataset.written.plain.shape == (2, 32)
     rows = itertools.islice(trainer.train_dataset, 8)
     assert [len(row["input_ids"].unique()) > 2 for row in rows] == [False, False, False, True] * 2
+
+
+def test_a_head_wise_student_is_taught_on_chats_and_look_ups_in_long_and_short_rows(tmp_path):
+    teacher = tiny.teacher(num_hidden_layers=1, max_position_embeddings=2048)
+    student = runs.student(window=5, teacher=teacher, keep_heads=0.5)
+    options = {"sequence_length": 2048, "per_device_train_batch_size": 3, "max_steps": 1}
+    trainer = runs.trainer(student, tmp_path, None, teacher=teacher, **options)
+    trainer.train()
+
+    first, second, third = itertools.islice(trainer.train_dataset, 3)
+    assert first["position_ids"].tolist() == second["position_ids"].tolist() == list(range(2048))
+    assert third["position_ids"].tolist() == 2 * list(range(1024))
+    texts = tiny.tokenizer().batch_decode([row["input_ids"] for row in (first, second, third)])
+    assert looked_up(texts[0]) and looked_up(texts[1])
+    assert any(request in text for request in REQUESTS for text in texts)
+
+
+@pytest.mark.parametrize("length", [10, 1100])
+def test_a_head_wise_students_rows_have_the_length_asked_for(tmp_path, length):
+    teacher = tiny.teacher(num_hidden_layers=1, max_position_embeddings=2048)
+    student = runs.student(window=5, teacher=teacher, keep_heads=0.5)
+    trainer = runs.trainer(student, tmp_path, None, teacher=teacher, sequence_length=length, max_steps=1)
+    trainer.train()
+    assert trainer.state.num_input_tokens_seen == 4 * length
 
 
 def test_a_chat_that_the_template_refuses_is_a_plain_error():
