@@ -44,6 +44,8 @@ RUNS = {
     "quick_wiki_rescaled": QUICK | WIKI,
     **{f"paper_{init}": {"recipe": "paper", "init": init} | WIKI for init in INITS},
 }
+# These are made by `hybrid-gdn distill`, as docs/distilling.md says, and can only be taken from --students.
+DISTILLED = ("heads_distilled",)
 
 
 def rescaled(teacher):
@@ -74,6 +76,8 @@ def converted(name, seed, teacher, arguments):
     folder = arguments.students and arguments.students / f"{name}-{seed}"
     if folder and folder.exists():
         return HybridGDNForCausalLM.from_pretrained(folder, dtype=teacher.dtype).to(teacher.device)
+    if name in DISTILLED:
+        raise SystemExit(f"{name} is not converted here. Distil it into {name}-{seed}, in the folder --students.")
     options = {key: arguments.data / value if key == "calibration" else value for key, value in RUNS[name].items()}
     options |= {"seed": seed, "progress": False, "workspace": arguments.workspace}
     student = HybridGDNForCausalLM.from_teacher(rescaled(teacher) if name.endswith("rescaled") else teacher, **options)
@@ -98,7 +102,7 @@ def facts(student):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("runs", nargs="+", choices=RUNS)
+    parser.add_argument("runs", nargs="+", choices=[*RUNS, *DISTILLED])
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every model")
