@@ -30,8 +30,9 @@ _TOKENS_PER_PASS = 32_000_000
 _HELD_BYTES = 200_000_000
 _MOST_PASSES = 10
 _ANNOUNCED_TOKENS = 200_000
-# As in the polish of a head-wise student, a third of the tokens are in short documents.
-_LONG_ROWS_TO_A_SHORT = 2
+# As in the polish of a head-wise student, a third of the tokens are in short documents. They come in runs, since
+# one packed row makes its whole batch take a dense attention mask.
+_LONG_RUN, _SHORT_RUN = 8, 4
 _NOTHING_TO_LEARN = "The data has nothing to train on: it is empty, or its chats have no assistant turns."
 
 
@@ -92,12 +93,22 @@ def held_rows(source: Any, tokenizer: Any, length: int, tokens: int | None = Non
     return rows
 
 
-def _short_documents(documents: Tensor, length: int, generator: torch.Generator) -> Row:
-    """A row of `length` tokens, packed with a random few of `documents` [n, T]."""
+def _long_rows(text: Calibration, length: int, generator: torch.Generator) -> Iterator[Row]:
+    """Rows of one document each, without end."""
+    count, size = text.plain.shape
+    parts = math.ceil(length / size)
+    while True:
+        for ids in text.long_rows(max(count // parts, 1), parts, generator)[:, :length]:
+            yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length)}
+
+
+def _short_rows(documents: Tensor, length: int, generator: torch.Generator) -> Iterator[Row]:
+    """Rows packed with a random few of `documents` [n, T], without end."""
     count, size = documents.shape
-    chosen = torch.randint(count, (math.ceil(length / size),), generator=generator)
-    ids = documents[chosen].flatten()[:length]
-    return {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length) % size}
+    while True:
+        chosen = torch.randint(count, (math.ceil(length / size),), generator=generator)
+        ids = documents[chosen].flatten()[:length]
+        yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length) % size}
 
 
 class RowStream(IterableDataset):
@@ -138,14 +149,14 @@ class RowStream(IterableDataset):
 
     def _teachers(self) -> Iterator[Row]:
         assert self.written is not None
-        generator, (count, short) = seeded(self.seed, -1), self.written.plain.shape
-        parts = -(-self.length // short)
-        while True:
-            long_rows = self.written.long_rows(max(count // parts, 1), parts, generator)[:, : self.length]
-            for number, ids in enumerate(long_rows, 1):
-                yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(self.length)}
-                if self.written.short is not None and number % _LONG_ROWS_TO_A_SHORT == 0:
-                    yield _short_documents(self.written.short, self.length, generator)
+        generator = seeded(self.seed, -1)
+        long_rows = _long_rows(self.written, self.length, generator)
+        if self.written.short is None:
+            yield from long_rows
+            return
+        short_rows = _short_rows(self.written.short, self.length, generator)
+        for rows in itertools.cycle([long_rows] * _LONG_RUN + [short_rows] * _SHORT_RUN):
+            yield next(rows)
 
     def __iter__(self) -> Iterator[Row]:
         given, teachers, share = self._given(), self._teachers(), self.teacher_share

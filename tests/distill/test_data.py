@@ -78,10 +78,10 @@ def test_a_head_wise_student_is_taught_on_chats_and_look_ups_in_long_and_short_r
     trainer = runs.trainer(student, tmp_path, None, teacher=teacher, **options)
     trainer.train()
 
-    first, second, third = itertools.islice(trainer.train_dataset, 3)
-    assert first["position_ids"].tolist() == second["position_ids"].tolist() == list(range(2048))
-    assert third["position_ids"].tolist() == 2 * list(range(1024))
-    texts = tiny.tokenizer().batch_decode([row["input_ids"] for row in (first, second, third)])
+    rows = list(itertools.islice(trainer.train_dataset, 12))
+    positions = [row["position_ids"].tolist() for row in rows]
+    assert positions == 8 * [list(range(2048))] + 4 * [2 * list(range(1024))]
+    texts = tiny.tokenizer().batch_decode([row["input_ids"] for row in rows])
     assert looked_up(texts[0]) and looked_up(texts[1])
     assert any(request in text for request in REQUESTS for text in texts)
 
@@ -90,9 +90,9 @@ def test_a_head_wise_student_is_taught_on_chats_and_look_ups_in_long_and_short_r
 def test_a_head_wise_students_rows_have_the_length_asked_for(tmp_path, length):
     teacher = tiny.teacher(num_hidden_layers=1, max_position_embeddings=2048)
     student = runs.student(window=5, teacher=teacher, keep_heads=0.5)
-    trainer = runs.trainer(student, tmp_path, None, teacher=teacher, sequence_length=length, max_steps=1)
+    trainer = runs.trainer(student, tmp_path, None, teacher=teacher, sequence_length=length, max_steps=3)
     trainer.train()
-    assert trainer.state.num_input_tokens_seen == 4 * length
+    assert trainer.state.num_input_tokens_seen == 12 * length
 
 
 def test_a_chat_that_the_template_refuses_is_a_plain_error():
