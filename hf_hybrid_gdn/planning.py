@@ -166,7 +166,7 @@ def plan(
     # As in a conversion: a loaded teacher's own precision, or else fp32 on a CPU and the saved one elsewhere.
     dtype = dtype or getattr(teacher, "dtype", None) or (None if on_cpu else checkpoint.dtype) or torch.float32
     student, source = Sizes.of(config, dtype), Sizes.of(wrapped, dtype)
-    recipe = chosen.budget(torch.device("cpu" if on_cpu else "cuda"), source)
+    recipe = chosen.budget(torch.device("cpu" if on_cpu else "cuda"), source.parameters)
     needs = _conversion_bytes(config, student, source, recipe, chosen.calibration is None, 4 if on_cpu else 2)
     notes = []
     if needs.get("sampling", 0) > card_bytes:

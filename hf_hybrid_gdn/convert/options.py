@@ -16,7 +16,6 @@ from ..model.configuration_hybrid_gdn import READOUTS, check_choice
 from ..outputs import check_writable
 from ..quantities import parse_share
 from .recipe import Recipe
-from .sizes import Sizes
 
 INITS = ("taylor", "taylor_only", "align_only", "zero_gate", "small_gate", "copy")
 ALIGNED_INITS = ("taylor", "align_only")
@@ -86,12 +85,12 @@ class Options:
         """What Transformers needs to find the teacher."""
         return {"revision": self.revision, "token": self.token}
 
-    def budget(self, device: torch.device, teacher: Sizes) -> Recipe:
-        """The recipe, as far as these options use it, for a `teacher` of that size."""
+    def budget(self, device: torch.device, parameters: int) -> Recipe:
+        """The recipe, as far as these options use it, for a teacher with so many `parameters`."""
         recipe = resolve_recipe(self.recipe, device, headwise=self.keep_heads is not None)
         # A recipe that is given field by field is taken at its word.
         if isinstance(self.recipe, str):
-            recipe = recipe.as_named_for(teacher.parameters, teacher.full_heads)
+            recipe = recipe.as_named_for(parameters)
         if self.init not in ALIGNED_INITS or not recipe.steps:
             recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
         if self.window_size is not None:  # the recurrence learns only from tokens that have left the window

@@ -187,7 +187,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], teacher: Source, opt
     checkpoint = teacher_config(teacher, **options.hub)
     wrapped = wrappable_config(checkpoint)
     design = design_for(wrapped, options)
-    recipe = options.budget(device, Sizes.of(wrapped, torch.float32))
+    recipe = options.budget(device, Sizes.of(wrapped, torch.float32).parameters)
     left_out = parts_left_out(checkpoint)
     if not design.converted:
         warnings.warn(

@@ -16,7 +16,6 @@ _MAY_BE_ZERO = (
 )
 
 _FULL_STEPS_UP_TO = 500_000_000
-_GATE_STEPS_SUIT_HEADS = 128
 
 
 @dataclass(frozen=True)
@@ -88,14 +87,9 @@ class Recipe:
         steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "gate_steps", "polish_steps")}
         return dataclasses.replace(self, **steps)  # type: ignore[arg-type]
 
-    def for_heads(self, heads: int) -> "Recipe":
-        """More gate steps for a teacher with many `heads`, since each one's gradient is then a smaller part of all."""
-        growth = max(heads / _GATE_STEPS_SUIT_HEADS, 1.0)
-        return dataclasses.replace(self, gate_steps=math.ceil(self.gate_steps * growth))
-
-    def as_named_for(self, parameters: int, heads: int = 0) -> "Recipe":
-        """What this recipe becomes when it is asked for by name, for a teacher of that size."""
-        return self.for_heads(heads).for_size(parameters) if self == RECIPES["standard_heads"] else self
+    def as_named_for(self, parameters: int) -> "Recipe":
+        """What this recipe becomes when it is asked for by name, for a teacher with so many `parameters`."""
+        return self.for_size(parameters) if self == RECIPES["standard_heads"] else self
 
     @classmethod
     def named(cls, name: str, **changes: float) -> "Recipe":

@@ -20,8 +20,7 @@ class Sizes:
     Attributes:
         mixer_parameters: How many of the parameters are in GDN layers.
         state_bytes: What the GDN layers hold, at any length.
-        full_heads: How many key-value heads see every token.
-        bytes_per_token: Their keys and values.
+        bytes_per_token: The keys and values of the attention that sees every token.
         sliding_bytes_per_token: The same for the attention that holds at most `sliding_tokens`.
     """
 
@@ -29,7 +28,6 @@ class Sizes:
     mixer_parameters: int
     weight_bytes: int
     state_bytes: int
-    full_heads: int
     bytes_per_token: int
     sliding_bytes_per_token: int
     sliding_tokens: int
@@ -44,14 +42,12 @@ class Sizes:
         per_head = 2 * config.head_dim * dtype.itemsize
         per_layer = per_head * config.num_key_value_heads
         kept_beside_memories = sum(layer_types[layer] == HYBRID for layer, _ in config.kept_heads or [])
-        full_heads = config.num_key_value_heads * layer_types.count(FULL) + kept_beside_memories
         return cls(
             parameters=sum(p.numel() for p in model.parameters()),
             mixer_parameters=sum(p.numel() for mixer in mixers for p in mixer.parameters()),
             weight_bytes=sum(p.numel() * (4 if p in exact else dtype.itemsize) for p in model.parameters()),
             state_bytes=sum(mixer.cache_bytes(dtype.itemsize) for mixer in mixers),
-            full_heads=full_heads,
-            bytes_per_token=per_head * full_heads,
+            bytes_per_token=per_layer * layer_types.count(FULL) + per_head * kept_beside_memories,
             sliding_bytes_per_token=per_layer * layer_types.count(SLIDING),
             # The token in hand completes the window.
             sliding_tokens=(config.sliding_window or 1) - 1,

@@ -98,12 +98,12 @@ def _flag(name: str, value: Any) -> list[str]:
     return [f"--{name.replace('_', '-')}", str(value)]
 
 
-def _by_name(recipe: dict[str, Any], teacher: Sizes) -> tuple[str, dict[str, int]] | None:
+def _by_name(recipe: dict[str, Any], parameters: int) -> tuple[str, dict[str, int]] | None:
     """The recipe's name and, if the name alone would not give it, its steps. None if no flags give it."""
     steps = {"steps": recipe["steps"]}
     unpolished = {} if recipe["steps"] else {"polish_steps": 0}
     for name, each in RECIPES.items():
-        if recipe == dataclasses.asdict(each.as_named_for(teacher.parameters, teacher.full_heads)):
+        if recipe == dataclasses.asdict(each.as_named_for(parameters)):
             return name, {}
         if recipe == dataclasses.asdict(each) | steps | unpolished:
             return name, steps
@@ -121,7 +121,7 @@ def _command(config: Any, report: dict[str, Any]) -> str:
     usual = dataclasses.asdict(Recipe())
     # A report from an earlier release lacks the newer fields.
     recipe = usual | report["recipe"]
-    if (named := _by_name(recipe, Sizes.of_teacher(config, torch.float32))) is not None:
+    if (named := _by_name(recipe, Sizes.of_teacher(config, torch.float32).parameters)) is not None:
         name, steps = named
         flags = [part for key, value in ({"recipe": name} | options | steps).items() for part in _flag(key, value)]
         return code("sh", shlex.join(["hybrid-gdn", "convert", teacher, "out", *flags]))

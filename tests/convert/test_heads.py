@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, plan
-from hf_hybrid_gdn.convert import pipeline, stages
+from hf_hybrid_gdn.convert import stages
 from hf_hybrid_gdn.convert.end_to_end import EndToEnd
 from hf_hybrid_gdn.convert.head_text import write_head_text
 from hf_hybrid_gdn.convert.select import heads
@@ -213,20 +213,6 @@ def test_a_large_teacher_takes_fewer_steps():
     standard = Recipe.named("standard_heads")
     assert standard.for_size(135_000_000) == standard
     assert standard.for_size(4_000_000_000).polish_steps == standard.polish_steps / 2
-
-
-def test_a_teacher_with_many_heads_takes_more_gate_steps():
-    def recipe(layers, name="standard"):
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 2}
-        teacher = tiny.teacher(num_hidden_layers=layers, **heads)
-        with mock.patch.object(pipeline, "_train", side_effect=KeyboardInterrupt) as train:
-            with pytest.raises(KeyboardInterrupt):
-                convert(teacher, recipe=name, calibration=tiny.tokens(400, 512))
-            return train.call_args.args[0].recipe
-
-    standard = Recipe.named("standard_heads")
-    assert recipe(4) == recipe(12, standard) == standard
-    assert recipe(12) == dataclasses.replace(standard, gate_steps=3 * standard.gate_steps)
 
 
 def test_all_heads_or_none():
