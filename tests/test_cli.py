@@ -140,6 +140,22 @@ def test_a_stopped_conversion_goes_on_when_run_again(teacher_folder, tmp_path, m
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").conversion_report["resumed_layers"] == [0, 1, 2, 3]
 
 
+def test_a_resumed_distillation_raises_no_false_alarm(tmp_path, monkeypatch):
+    tiny.teacher(tie_word_embeddings=True).save_pretrained(tmp_path / "teacher")
+    tiny.tokenizer().save_pretrained(tmp_path / "teacher")
+    run("convert", tmp_path / "teacher", tmp_path / "student", "--steps", 1)
+    command = ("distill", tmp_path / "student", tmp_path / "out", "--tokens", "2K", "--sequence-length", 32)
+    with mock.patch("hf_hybrid_gdn.cli.distill.save", side_effect=KeyboardInterrupt):
+        run(*command)
+
+    # Trainer would report the tied head as missing, and the share `--save-steps` as a changed option.
+    logged = mock.Mock()
+    monkeypatch.setattr("transformers.trainer.logger.warning", logged)
+    monkeypatch.setattr("transformers.trainer_utils.logger.warning_once", logged)
+    assert "Going on from" in run(*command).stderr
+    assert "missing keys" not in str(logged.call_args_list) and "save_steps" not in str(logged.call_args_list)
+
+
 def test_a_killed_distillation_goes_on_to_the_same_student(teacher_folder, tmp_path):
     run("convert", teacher_folder, tmp_path / "student", "--steps", 1)
     (tmp_path / "text.txt").write_text("".join(f"Line {i} of the text. " for i in range(500)))

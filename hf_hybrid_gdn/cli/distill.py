@@ -1,5 +1,6 @@
 """`hybrid-gdn distill`."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -150,6 +151,10 @@ def distill(
             run = identity(options | {"inputs": inputs, "ranks": args.world_size}, {})
             args.output_dir = str(folder / run)
             trainer = HybridDistillationTrainer(model, args, train_dataset=source, teacher=teacher)
+            if save_steps < 1:  # on resuming, Trainer would take the share for a changed option
+                args.save_steps = math.ceil(save_steps * args.max_steps)
+            if not on_cpu and is_first_rank():
+                errors.print("On a new machine the first step takes minutes, while fla tunes its kernels.")
             if (checkpoint := last_whole_checkpoint(args.output_dir)) is not None and is_first_rank():
                 errors.print(f"Going on from {checkpoint}.")
             trainer.train(checkpoint)

@@ -232,6 +232,13 @@ class HybridDistillationTrainer(Trainer):
                 raise
             raise OSError(f"Cannot write {folder}: the disk may be full. Free some space, and resume.") from error
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A checkpoint holds a tied weight under one name, and Trainer would report the other as missing."""
+        every_name = dict(self.model.named_parameters(remove_duplicate=False))
+        tied = every_name.keys() - dict(self.model.named_parameters()).keys()
+        missing = [name for name in load_result.missing_keys if name not in tied]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
     def _losses(self, batch: Batch) -> Tensor:
         """[2]: the stage's loss and the figure to log, summed over the batch."""
         args = self.args
