@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_hybrid_gdn import HybridGDNForCausalLM
+from hf_hybrid_gdn import HybridGDNForCausalLM, evaluate
 from hf_hybrid_gdn.cli import comparison
 from hf_hybrid_gdn.publish.verdict import verdict
 from tests import tiny
@@ -36,3 +36,14 @@ def test_with_no_room_for_long_probes_the_verdict_says_how_far_it_looked(pair, c
     result = comparison.evaluate_far(student, teacher, None)
     assert "no room to probe recall at 900 tokens" in capsys.readouterr().err
     assert "Recall beyond 600 tokens was not measured" in dict(verdict(student, result))["Lost"]
+
+
+def test_the_verdict_gives_the_perplexity_at_the_farthest_positions_measured(pair):
+    student, teacher = pair
+    ids = tiny.tokens(1, 900)
+    labels = ids.masked_fill(torch.arange(900) < 512, -100)
+    ratio = (student(ids, labels=labels).loss - teacher(ids, labels=labels).loss).exp().item()
+
+    whole, half = (evaluate(student, teacher, ids, lengths=[n], trials=0, chats=0) for n in (900, 512))
+    assert dict(verdict(student, whole))["Lost"].endswith(f"and {ratio:.2f} times at positions 512 to 900.")
+    assert dict(verdict(student, half))["Lost"].endswith("256 to 512. Later positions were not measured.")

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..convert.sizes import Sizes, break_even
 from ..evaluate import Evaluation
+from ..evaluate.results import Scores
 from ..evaluate.tasks import TASKS
 from ..quantities import format_bytes
 
@@ -25,6 +26,16 @@ def _saved(model: Any) -> str:
     )
 
 
+def _perplexity(model: Scores, teacher: Scores, context: int) -> str:
+    """A window sees most of a short passage, so the farthest positions that were measured are given too."""
+    short = f"Perplexity is {model.perplexity / teacher.perplexity:,.2f} times the teacher's in short passages"
+    if not model.by_position:
+        return f"{short}."
+    own, other = model.by_position[-1], teacher.by_position[-1]
+    far = f"{own.perplexity / other.perplexity:,.2f} times at positions {own.start:,} to {own.end:,}"
+    return f"{short}, and {far}." + (" Later positions were not measured." if own.end < context else "")
+
+
 def _lost(evaluation: Evaluation | None, context: int) -> str:
     if evaluation is None or evaluation.teacher is None:
         return "Not measured. These weights have not been compared with the teacher's."
@@ -44,7 +55,7 @@ def _lost(evaluation: Evaluation | None, context: int) -> str:
         sentences.append(f"{TASKS[task].capitalize()} at {length:,} tokens: {counts}.")
     if longest and (farthest := max(longest.values())) < context:
         sentences.append(f"Recall beyond {farthest:,} tokens was not measured.")
-    sentences.append(f"Perplexity is {model.perplexity / teacher.perplexity:,.2f} times the teacher's.")
+    sentences.append(_perplexity(model, teacher, context))
     return " ".join(sentences)
 
 
