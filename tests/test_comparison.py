@@ -40,10 +40,11 @@ def test_with_no_room_for_long_probes_the_verdict_says_how_far_it_looked(pair, c
 
 def test_the_verdict_gives_the_perplexity_at_the_farthest_positions_measured(pair):
     student, teacher = pair
-    ids = tiny.tokens(1, 900)
+    text = tiny.tokens(1, 1024)
+    ids = text[:, :900]
     labels = ids.masked_fill(torch.arange(900) < 512, -100)
     ratio = (student(ids, labels=labels).loss - teacher(ids, labels=labels).loss).exp().item()
 
-    whole, half = (evaluate(student, teacher, ids, lengths=[n], trials=0, chats=0) for n in (900, 512))
+    whole, part = (evaluate(student, teacher, text, lengths=[n], trials=0, chats=0) for n in (900, 600))
     assert dict(verdict(student, whole))["Lost"].endswith(f"and {ratio:.2f} times at positions 512 to 900.")
-    assert dict(verdict(student, half))["Lost"].endswith("256 to 512. Later positions were not measured.")
+    assert dict(verdict(student, part))["Lost"].endswith("512 to 600. Later positions were not measured.")
