@@ -154,7 +154,7 @@ def distill(
             if save_steps < 1:  # on resuming, Trainer would take the share for a changed option
                 args.save_steps = math.ceil(save_steps * args.max_steps)
             if not on_cpu and is_first_rank():
-                errors.print("On a new machine the first step takes minutes, while fla tunes its kernels.")
+                errors.print("On a new machine the first step can take minutes, while fla tunes its kernels.")
             if (checkpoint := last_whole_checkpoint(args.output_dir)) is not None and is_first_rank():
                 errors.print(f"Going on from {checkpoint}.")
             trainer.train(checkpoint)
