@@ -36,6 +36,11 @@ class Calibration:
     alphabets: list[Tensor]
     short: Tensor | None = None
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The rows, by the names under which a workspace keeps them."""
+        return {"ids": self.plain} | ({} if self.short is None else {"short": self.short})
+
     def short_rows(self, count: int, length: int, generator: torch.Generator) -> Tensor:
         """`count` training rows of `length` tokens."""
         rows = windows(self.plain[self.held_out :], length) if self.short is None else self.short

@@ -30,7 +30,7 @@ def sample_stage(job: Job) -> Calibration:
             text = write_head_text(job.teacher.place(job.teacher.model), *arguments)
         else:
             text = write_calibration(job.teacher, *arguments)
-        return Result({"ids": text.plain} | ({} if text.short is None else {"short": text.short}), text.held_out)
+        return Result(text.tensors, text.held_out)
 
     tensors, held_out = job.workspace.once("text", compute, job.ranks)
     alphabets = span_alphabets(tensors["ids"], job.teacher.config.vocab_size, job.tokenizer)

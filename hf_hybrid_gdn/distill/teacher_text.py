@@ -40,8 +40,7 @@ def _head_text(teacher: Any, rows: RowStream, tokens: int, progress: bool) -> di
     lengths = {"sequence_length": rows.length, "polish_length": rows.length}
     steps = math.ceil(tokens / rows.length)
     recipe = Recipe.named("standard_heads", tokens=steps * rows.length, polish_steps=steps, **lengths)
-    text = write_head_text(teacher, rows.tokenizer, recipe, seeded(rows.seed, _STREAM), progress)
-    return {"ids": text.plain} | ({} if text.short is None else {"short": text.short})
+    return write_head_text(teacher, rows.tokenizer, recipe, seeded(rows.seed, _STREAM), progress).tensors
 
 
 def teacher_text(
