@@ -102,12 +102,10 @@ def _long_rows(text: Calibration, length: int, generator: torch.Generator) -> It
             yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length)}
 
 
-def _short_rows(documents: Tensor, length: int, generator: torch.Generator) -> Iterator[Row]:
-    """Rows packed with a random few of `documents` [n, T], without end."""
-    count, size = documents.shape
+def _short_rows(text: Calibration, size: int, length: int, generator: torch.Generator) -> Iterator[Row]:
+    """Rows packed with a random few documents of `size` tokens, without end."""
     while True:
-        chosen = torch.randint(count, (math.ceil(length / size),), generator=generator)
-        ids = documents[chosen].flatten()[:length]
+        ids = text.short_rows(math.ceil(length / size), size, generator).flatten()[:length]
         yield {"input_ids": ids, "labels": ids, "position_ids": torch.arange(length) % size}
 
 
@@ -154,7 +152,7 @@ class RowStream(IterableDataset):
         if self.written.short is None:
             yield from long_rows
             return
-        short_rows = _short_rows(self.written.short, self.length, generator)
+        short_rows = _short_rows(self.written, self.written.short.shape[1], self.length, generator)
         for rows in itertools.cycle([long_rows] * _LONG_RUN + [short_rows] * _SHORT_RUN):
             yield next(rows)
 
