@@ -15,6 +15,7 @@ from hf_hybrid_gdn.cli import app
 from hf_hybrid_gdn.convert import stages
 from hf_hybrid_gdn.outputs import staged
 from tests import tiny
+from tests.distill import runs
 
 
 def run(*arguments):
@@ -138,6 +139,14 @@ def test_a_stopped_conversion_goes_on_when_run_again(teacher_folder, tmp_path, m
         assert "Run the same command again" in run(*command).stderr and not (tmp_path / "out").exists()
     assert run(*command).exit_code == 0 and sorted(tmp_path.iterdir()) == [tmp_path / "out", teacher_folder]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").conversion_report["resumed_layers"] == [0, 1, 2, 3]
+
+
+def test_a_distillation_in_mixed_precision_ends_with_its_evaluation(teacher_folder, tmp_path, monkeypatch):
+    """As on a GPU, where the command trains in bf16."""
+    runs.student(5, teacher_folder, keep_heads=0.4).save_pretrained(tmp_path / "student")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    result = run("distill", tmp_path / "student", tmp_path / "out", "--tokens", 256, "--sequence-length", 32)
+    assert result.exit_code == 0 and "chat KL" in result.stdout
 
 
 def test_a_resumed_distillation_raises_no_false_alarm(tmp_path, monkeypatch):

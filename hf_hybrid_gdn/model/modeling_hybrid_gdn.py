@@ -366,6 +366,8 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | MoeCausalLMOutputWithPast:
+        # `can_return_tuple` would take this, but Accelerate strips the decorators along with its mixed precision.
+        kwargs.pop("return_dict", None)
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,

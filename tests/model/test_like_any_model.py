@@ -7,7 +7,13 @@ import pytest
 import torch
 from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    Trainer,
+    TrainingArguments,
+)
 from trl import RewardConfig, RewardTrainer
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
@@ -28,6 +34,15 @@ def test_a_head_scores_the_students_hidden_states_and_survives_saving(model, aut
 
     classifier.save_pretrained(tmp_path / "classifier")
     tiny.close(auto.from_pretrained(tmp_path / "classifier")(ids, attention_mask=ids > 0).logits, logits, 0)
+
+
+def test_a_student_generates_once_accelerate_has_taken_its_mixed_precision_off(model, tmp_path):
+    ids = tiny.tokens(1, 20)
+    expected = model.generate(ids, max_new_tokens=5)
+    # Unlike a new Accelerator, a Trainer's replaces the state that other tests have left.
+    accelerator = Trainer(model, TrainingArguments(tmp_path, use_cpu=True, bf16=True)).accelerator
+    unwrapped = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=False)
+    assert unwrapped.generate(ids, max_new_tokens=5).equal(expected)
 
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(task_type="SEQ_CLS")], ids=["full", "lora"])
