@@ -17,25 +17,29 @@ except ImportError:
     raise
 
 
-@triton.jit
-def _factor(x: tl.tensor) -> tl.tensor:
-    """One Newton-Schulz step is x times this."""
-    i = tl.arange(0, x.shape[1])
-    return (tl.where(i[:, None] == i[None, :], 1.5, 0.0) - 0.5 * tl.dot(tl.trans(x), x)).to(tl.float16)
+# On y = x / sqrt(2), a Newton-Schulz step is -(y y^T - 1.5 I) y, which scales nothing between its products.
+# The steps leave the minus out, so five of them give the read times -1 / sqrt(2).
+_TO_READ = tl.constexpr(-(2**0.5))
 
 
 @triton.jit
-def _step(x: tl.tensor) -> tl.tensor:
-    return tl.dot(x, _factor(x)).to(tl.float16)
+def _factor(y: tl.tensor) -> tl.tensor:
+    i = tl.arange(0, y.shape[0])
+    return tl.dot(y, tl.trans(y)).to(tl.float16) - tl.where(i[:, None] == i[None, :], 1.5, 0.0).to(tl.float16)
 
 
 @triton.jit
-def _step_back(x: tl.tensor, gradient: tl.tensor) -> tl.tensor:
-    """The gradient in `x`, from that in `_step(x)`."""
+def _step(y: tl.tensor) -> tl.tensor:
+    # A product's right side must be in shared memory. With the factor on the left, only y goes there.
+    return tl.dot(_factor(y), y)
+
+
+@triton.jit
+def _step_back(y: tl.tensor, gradient: tl.tensor) -> tl.tensor:
+    """The gradient in `y`, from that in `_step(y)`."""
     gradient = gradient.to(tl.float16)
-    # Written without x^T, whose five copies would overflow the registers.
-    half = (-0.5 * tl.dot(tl.trans(gradient), x)).to(tl.float16)
-    return tl.dot(x, tl.trans(half), tl.dot(x, half, tl.dot(gradient, _factor(x))))
+    in_factor = tl.dot(gradient, tl.trans(y)).to(tl.float16)
+    return tl.dot(in_factor + tl.trans(in_factor), y, tl.dot(_factor(y), gradient))
 
 
 @triton.jit
@@ -52,9 +56,10 @@ def _forward(
         own = token * SIZE + i
         q, k, w = tl.load(Q + own, used, 0.0), tl.load(K + own, used, 0.0), tl.load(W + own, used, 0.0)
         state = tl.exp(tl.load(G + token)) * state + w[:, None] * k[None, :]
-        x = (state * tl.rsqrt(tl.maximum(tl.sum(state * state), 1e-12))).to(tl.float16)
-        x = _step(_step(_step(_step(x))))
-        tl.store(Output + own, tl.sum(tl.dot(x, _factor(x)) * q[None, :], 1), used)
+        y = state * tl.rsqrt(2 * tl.maximum(tl.sum(state * state), 1e-12))
+        for _ in tl.static_range(5):
+            y = _step(y.to(tl.float16))
+        tl.store(Output + own, tl.sum(y * q[None, :], 1) * _TO_READ, used)
 
 
 @triton.jit
@@ -68,32 +73,33 @@ def _backward(
     chunk, i, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, CHUNK)
     used, first = i < SIZE, chunk * length
     cells, inside = chunk * SIZE * SIZE + (i[:, None] * SIZE + i[None, :]), used[:, None] & used[None, :]
+    keys = tl.load(K + first * SIZE + (j[None, :] * SIZE + i[:, None]), used[:, None] & (j < length)[None, :], 0.0)
+    writes = tl.load(W + first * SIZE + (j[:, None] * SIZE + i[None, :]), (j < length)[:, None] & used[None, :], 0.0)
     carried = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for back in tl.range(length, disable_licm=True):  # hoisted addresses would overflow them too
+    for back in tl.range(length, disable_licm=True):  # hoisted addresses would overflow the registers
         t = length - 1 - back
         token = first + t
         own = token * SIZE + i
         # A decay cannot be undone, so each state is built anew from the chunk's start.
-        keys = tl.load(K + first * SIZE + (j[None, :] * SIZE + i[:, None]), used[:, None] & (j <= t)[None, :], 0.0)
-        writes = tl.load(W + first * SIZE + (j[:, None] * SIZE + i[None, :]), (j <= t)[:, None] & used[None, :], 0.0)
         state = tl.dot(keys * tl.load(Between + token * length + j, j <= t, 0.0)[None, :], writes)
         state += tl.load(From_start + token) * tl.load(State + cells, inside, 0.0)
         tl.store(DG + token + 1, tl.sum(carried * state), back > 0)
 
         squares = tl.sum(state * state)
-        shrink = tl.rsqrt(tl.maximum(squares, 1e-12))
-        x0 = (state * shrink).to(tl.float16)
-        x1 = _step(x0)
-        x2 = _step(x1)
-        x3 = _step(x2)
-        x4 = _step(x3)
+        shrink = tl.rsqrt(2 * tl.maximum(squares, 1e-12))
+        y0 = (state * shrink).to(tl.float16)
+        y1 = _step(y0).to(tl.float16)
+        y2 = _step(y1).to(tl.float16)
+        y3 = _step(y2).to(tl.float16)
+        y4 = _step(y3).to(tl.float16)
         q, pull = tl.load(Q + own, used, 0.0), tl.load(Pull + own, used, 0.0)
-        tl.store(DQ + own, tl.sum(tl.dot(x4, _factor(x4)) * pull[None, :], 1), used)
+        tl.store(DQ + own, tl.sum(_step(y4) * pull[None, :], 1) * _TO_READ, used)
 
-        gradient = _step_back(x3, _step_back(x4, q[:, None] * pull[None, :]))
-        gradient = _step_back(x0, _step_back(x1, _step_back(x2, gradient)))
-        along = tl.where(squares > 1e-12, tl.sum(gradient * x0), 0.0)
-        carried += (gradient - along * x0) * (shrink * tl.load(Scale + token))
+        gradient = _step_back(y3, _step_back(y4, q[:, None] * pull[None, :]))
+        gradient = _step_back(y0, _step_back(y1, _step_back(y2, gradient)))
+        # Normalising takes out the gradient's part along y0, whose squares sum to a half.
+        along = tl.where(squares > 1e-12, 2 * tl.sum(gradient * y0), 0.0)
+        carried += (gradient - along * y0) * (shrink * tl.load(Scale + token) * _TO_READ)
         tl.store(DK + own, tl.sum(carried * tl.load(W + own, used, 0.0)[None, :], 1), used)
         tl.store(DW + own, tl.sum(carried * tl.load(K + own, used, 0.0)[:, None], 0), used)
         carried *= tl.exp(tl.load(G + token))
@@ -113,8 +119,10 @@ class FusedRead(torch.autograd.Function):
         inputs = [x.contiguous() for x in (state, q, k, w, g)]
         ctx.save_for_backward(*inputs)
         (chunks, length, size), output = q.shape, torch.empty_like(inputs[1])
+        # So capped, four programs share a multiprocessor.
+        registers = {} if torch.version.hip else {"maxnreg": 128}
         with torch.cuda.device_of(q):
-            _forward[(chunks,)](*inputs, output, length, size, _block(size), num_stages=2)
+            _forward[(chunks,)](*inputs, output, length, size, _block(size), num_stages=1, **registers)
         return output
 
     @staticmethod
