@@ -65,6 +65,12 @@ def may_flash(config: HybridGDNConfig, x: Tensor) -> bool:
     return x.dtype.itemsize == 2 and config.recurrence_backend != "reference" and has_flash(x.device, config.head_dim)
 
 
+def sharing_a_core(programs: int, warps: int) -> dict[str, int]:
+    """Launch options that leave registers for `programs` programs, so that one works while another waits."""
+    registers = {} if torch.version.hip else {"maxnreg": 2**16 // (programs * warps * 32)}
+    return {"num_warps": warps, **registers}
+
+
 @functools.cache
 def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     """One stream for each purpose, since each new stream costs cuBLAS a workspace."""

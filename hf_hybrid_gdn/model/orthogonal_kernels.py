@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .chunks import decays
+from .fused import sharing_a_core
 
 try:  # remote code may not import an optional package outside `try`
     import triton
@@ -20,6 +21,7 @@ except ImportError:
 # On y = x / sqrt(2), a Newton-Schulz step is -(y y^T - 1.5 I) y, which scales nothing between its products.
 # The steps leave the minus out, so five of them give the read times -1 / sqrt(2).
 _TO_READ = tl.constexpr(-(2**0.5))
+_FORWARD_LAUNCH = {"num_stages": 1, **sharing_a_core(programs=4, warps=4)}
 
 
 @triton.jit
@@ -119,10 +121,8 @@ class FusedRead(torch.autograd.Function):
         inputs = [x.contiguous() for x in (state, q, k, w, g)]
         ctx.save_for_backward(*inputs)
         (chunks, length, size), output = q.shape, torch.empty_like(inputs[1])
-        # So capped, four programs share a multiprocessor.
-        registers = {} if torch.version.hip else {"maxnreg": 128}
         with torch.cuda.device_of(q):
-            _forward[(chunks,)](*inputs, output, length, size, _block(size), num_stages=1, **registers)
+            _forward[(chunks,)](*inputs, output, length, size, _block(size), **_FORWARD_LAUNCH)
         return output
 
     @staticmethod

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .chunks import CHUNK
+from .fused import sharing_a_core
 from .sliding_ops import Pools, Settings, Spans, Tokens, Weights
 from .sliding_tiles import (
     NARROWEST_TILE,
@@ -27,7 +28,6 @@ from .sliding_tiles import (
     shape_of,
     store_rows,
     strides_of,
-    two_programs_a_core,
     unit_rows,
     write_gates,
     zero_rows,
@@ -47,7 +47,7 @@ _QUERY, _KEY, _ERASED, _VALUE, _SCORES = map(tl.constexpr, range(5))
 _LOG_FLOOR = tl.constexpr(-30.0)
 _SOLVE = {"num_warps": 4}
 _CARRY = {"COLUMNS": NARROWEST_TILE, "num_warps": 4}
-_WINDOW = {"QUERIES": 128, "KEYS": 32, "num_stages": 3, **two_programs_a_core(8)}
+_WINDOW = {"QUERIES": 128, "KEYS": 32, "num_stages": 3, **sharing_a_core(programs=2, warps=8)}
 _FILL = {"BLOCK": 32}
 
 

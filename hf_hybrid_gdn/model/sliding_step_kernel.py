@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .fused import sharing_a_core
 from .sliding_batch_kernels import batched_step
 from .sliding_ops import Pools, Settings, Tokens, Weights
 from .sliding_tiles import (
@@ -19,7 +20,6 @@ from .sliding_tiles import (
     shape_of,
     store_rows,
     strides_of,
-    two_programs_a_core,
     write_gates,
     zero_rows,
 )
@@ -30,7 +30,7 @@ try:  # remote code may not import an optional package outside `try`
 except ImportError:
     raise
 
-_LAUNCH = {"BLOCK": 32, "STAGES": 4, **two_programs_a_core(8)}
+_LAUNCH = {"BLOCK": 32, "STAGES": 4, **sharing_a_core(programs=2, warps=8)}
 # With more programs than this, the time goes to reading the maps and the rings again and again, not to launches.
 _MOST_PROGRAMS = 132
 

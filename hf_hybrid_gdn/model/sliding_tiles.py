@@ -6,8 +6,6 @@ The arguments are those of `sliding_ops`. `shape` has the fields of `Settings`, 
 import functools
 from typing import NamedTuple
 
-import torch
-
 from .ring import entry_width
 from .sliding_ops import DECAY, FAR, GATES, OUTPUT, TYPICAL_COUNT, WRITE, Pools, Settings, Tokens
 
@@ -50,12 +48,6 @@ class Strides(NamedTuple):
     output: int
     ring: int
     state: int
-
-
-def two_programs_a_core(warps: int) -> dict[str, int]:
-    """Launch options that leave registers for a second program, which works while the first waits for memory."""
-    registers = {} if torch.version.hip else {"maxnreg": 2**16 // (2 * warps * 32)}
-    return {"num_warps": warps, **registers}
 
 
 @functools.cache
