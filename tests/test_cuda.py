@@ -78,6 +78,8 @@ def test_the_flash_window_equals_the_blocks_in_fp64(width, window, monkeypatch):
 def test_a_head_wise_conversion_repeats_and_decodes(family, replays, monkeypatch):
     teacher = families.teacher(family, head_dim=16, hidden_size=64).to("cuda", torch.bfloat16)
     recipe = dataclasses.replace(RECIPE, tokens=4096, ranking_steps=4, gate_steps=4, polish_short_length=64)
+    # Enough steps for the graph of each kind of row to be replayed.
+    recipe = dataclasses.replace(recipe, polish_steps=16, polish_reach=512)
     options = {"keep_heads": 0.4, "window": 16, "recipe": recipe, "progress": False}
     student = HybridGDNForCausalLM.from_teacher(teacher, **options)
     assert not student.conversion_report["polish"]["reverted"]

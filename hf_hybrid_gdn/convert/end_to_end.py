@@ -1,7 +1,7 @@
 """The KL from the teacher to a student that is still in parts. Selection and the polish take gradients of it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -57,16 +57,19 @@ class EndToEnd:
         self.recompute = recompute
         self.recordable = not has_experts(teacher.model)
 
-    def kl(self, ids: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
-        """Per token of `ids` [B, T], with the attention of some blocks replaced."""
-        hidden_states = target = self.teacher.embed(ids)
-        for block in self.blocks:
-            target = block(target)
+    def run(self, blocks: Sequence[Block], hidden_states: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
+        """The output of `blocks`, one after another, with the attention of some replaced."""
+        for block in blocks:
             mixer = stand_ins.get(block.index)
-            if block.index < min(stand_ins):
-                hidden_states = target
-            elif self.recompute:
+            if self.recompute and stand_ins:
                 hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, preserve_rng_state=False)
             else:
                 hidden_states = block(hidden_states, mixer)
-        return mean_kl(self.head, hidden_states, target)
+        return hidden_states
+
+    def kl(self, ids: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
+        """Per token of `ids` [B, T], with the attention of some blocks replaced."""
+        first = min(stand_ins)
+        shared = self.run(self.blocks[:first], self.teacher.embed(ids), {})
+        target = self.run(self.blocks[first:], shared, {})
+        return mean_kl(self.head, self.run(self.blocks[first:], shared, stand_ins), target)

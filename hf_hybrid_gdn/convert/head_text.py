@@ -79,7 +79,7 @@ def write_head_text(
         pieces = (mixed_pieces(samples, chats, length, recipe.chat_share, rng) for _ in range(count))
         return [with_lookups(each, length, _sets(recipe, length), records) for each in pieces]
 
-    # Samples are used again in new company, so that no step of the polish sees a row twice.
+    # Samples are used again in new company, so that the polish seldom sees a row twice.
     long_steps = recipe.polish_steps // (2 if recipe.polish_short_length else 1)
     train = max(train, long_steps * recipe.polish_batch_size * recipe.polish_length // length)
     ids = torch.tensor(rows(held_out, held_out_samples, held_out_chats) + rows(train, train_samples, train_chats))

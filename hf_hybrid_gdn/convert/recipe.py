@@ -13,6 +13,7 @@ _MAY_BE_ZERO = (
     "gate_steps",
     "polish_short_length",
     "far_limit",
+    "polish_reach",
 )
 
 _FULL_STEPS_UP_TO = 500_000_000
@@ -44,6 +45,8 @@ class Recipe:
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
         far_limit: Unless 0, a head-wise memory's score stops growing once this many tokens have left the window.
             A memory does harm if it is trusted ever more beyond the rows that it was trained on.
+        polish_reach: Unless 0, half of the long polishing steps take a single sequence with a gap in the student's
+            positions, which then go up to this or to the teacher's context. It teaches recall from that far back.
     """
 
     steps: int = 160
@@ -65,6 +68,7 @@ class Recipe:
     gate_steps: int = 0
     polish_short_length: int = 0
     far_limit: int = 0
+    polish_reach: int = 0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -133,5 +137,6 @@ RECIPES = {
         ranking_steps=16,
         gate_steps=40,
         far_limit=8192,
+        polish_reach=32_768,
     ),
 }

@@ -1,6 +1,7 @@
 """`Teacher`: a teacher's computation, a block at a time, in its family's own code."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..model import HybridGDNConfig
-from ..model.attention import Heads
+from ..model.attention import Heads, Rope
 from ..model.blocks import MixerCall
 from ..model.configuration_hybrid_gdn import SLIDING
 from ..model.memory_only import text_weights
@@ -37,6 +38,13 @@ class Block:
     def positions(self, length: int) -> dict[str, Any]:
         """The arguments that tell an attention module, or a GDN layer in its place, where the tokens are."""
         return {name: self.arguments(length).get(name) for name in _POSITIONS}
+
+    def at(self, positions: Tensor, rotation: Rope) -> "Block":
+        """The same block for rows at `positions` [T]. `rotation` is its entry in `Teacher.rotations`."""
+        moved: dict[str, Any] = {"position_ids": positions[None]}
+        if rotation is not None:
+            moved["position_embeddings"] = rotation[0][:, positions], rotation[1][:, positions]
+        return dataclasses.replace(self, arguments=lambda length: self.arguments(length) | moved)
 
     def __call__(self, hidden_states: Tensor, mixer: Callable[..., Tensor] | None = None) -> Tensor:
         """The block's output. `mixer` stands in for its attention, and is called as a GDN layer is."""
@@ -148,21 +156,31 @@ class Teacher:
         resident.model = self.place(self.model)
         return resident
 
-    def _recorded(self, length: int) -> list[_Recorder]:
+    def _record(self, rows: int, length: int, **kwargs: Tensor) -> list[_Recorder]:
         """What each block is given when the decoder runs on embeddings of all ones."""
+        decoder = self.model.model
+        recorders = [_Recorder(block) for block in decoder.layers]
+        stand_ins = {
+            id(decoder.layers): nn.ModuleList(recorders),
+            id(decoder.get_input_embeddings()): nn.Identity(),
+        }
+        ones = torch.ones(1, 1, self.config.hidden_size, device=self.device, dtype=self.dtype)
+        shell = placed(decoder, self.device, self.dtype, replacing=stand_ins)
+        with torch.no_grad():
+            shell(inputs_embeds=ones.expand(rows, length, -1), use_cache=False, **kwargs)
+        return recorders
+
+    def _recorded(self, length: int) -> list[_Recorder]:
         if length not in self._recordings:
-            decoder = self.model.model
-            recorders = [_Recorder(block) for block in decoder.layers]
-            stand_ins = {
-                id(decoder.layers): nn.ModuleList(recorders),
-                id(decoder.get_input_embeddings()): nn.Identity(),
-            }
-            ones = torch.ones(1, 1, self.config.hidden_size, device=self.device, dtype=self.dtype)
-            shell = placed(decoder, self.device, self.dtype, replacing=stand_ins)
-            with torch.no_grad():
-                shell(inputs_embeds=ones.expand(1, length, -1), use_cache=False)
-            self._recordings[length] = recorders
+            self._recordings[length] = self._record(1, length)
         return self._recordings[length]
+
+    def rotations(self, length: int) -> list[Rope]:
+        """Each block's RoPE for the first `length` positions, [1, length, D] twice. None for one that is given none."""
+        # A row for each position, since the mask of one long row could take gigabytes.
+        recorders = self._record(length, 1, position_ids=torch.arange(length, device=self.device)[:, None])
+        ropes = [recorder.kwargs.get("position_embeddings") for recorder in recorders]
+        return [None if rope is None else (rope[0].transpose(0, 1), rope[1].transpose(0, 1)) for rope in ropes]
 
     def embed(self, ids: Tensor) -> Tensor:
         """The first block's input."""

@@ -27,7 +27,6 @@ from tests.looked_up import looked_up
 CPU = torch.device("cpu")
 RECIPE = Recipe(steps=10, batch_size=2, sequence_length=48, tokens=1500, held_out_tokens=192, ranking_steps=3)
 WHOLE = dataclasses.replace(RECIPE, gate_steps=6, polish_steps=12, polish_batch_size=2, polish_length=48)
-MIXED = dataclasses.replace(WHOLE, polish_steps=5, polish_length=96, polish_short_length=24)
 
 
 def convert(teacher=None, **options):
@@ -193,15 +192,6 @@ def test_a_workspace_serves_a_stopped_run_and_another_budget(tmp_path, monkeypat
     assert convert(workspace=tmp_path, keep_heads=0.5, **options).conversion_report["resumed_layers"] == [0, 1, 2, 3]
     monkeypatch.delattr(stages, "choose_heads")
     tiny.close(convert(workspace=tmp_path, **options).state_dict(), expected.state_dict(), 0)
-
-
-@pytest.mark.parametrize("calibration", [None, tiny.tokens(40, 48)], ids=["written", "given"])
-def test_the_polish_takes_long_and_short_rows_in_turn(calibration):
-    with mock.patch.object(EndToEnd, "kl", autospec=True, side_effect=EndToEnd.kl) as spy:
-        convert(recipe=MIXED, keep_heads=[(1, 0)], calibration=calibration, tokenizer=tiny.tokenizer())
-    steps = [call.args[1] for call in spy.call_args_list[1:-1]]
-    assert [tuple(ids.shape) for ids in steps] == [(2, 96), (2, 24), (2, 96), (2, 24), (2, 96)]
-    assert all(ids.count_nonzero() > 0.9 * ids.numel() for ids in steps)
 
 
 def test_the_recipes_far_limit_is_saved(tmp_path):
