@@ -30,6 +30,8 @@ RUNS = {
     "teacher": {"keep": 1.0},
     "heads": HEADS,
     **{f"heads_{share}": HEADS | {"keep_heads": 1 / share} for share in (4, 16)},
+    "heads_no_gaps": HEADS,
+    **{f"heads_{share}_no_gaps": HEADS | {"keep_heads": 1 / share} for share in (4, 16)},
     **{f"heads_unpolished_{init}": HEADS | UNPOLISHED | {"init": init} for init in ("taylor", "align_only")},
     "heads_quick": HEADS | QUICK,
     "standard": STANDARD,
@@ -45,7 +47,7 @@ RUNS = {
     **{f"paper_{init}": {"recipe": "paper", "init": init} | WIKI for init in INITS},
 }
 # These are made by `hybrid-gdn distill`, as docs/distilling.md says, and can only be taken from --students.
-DISTILLED = ("heads_distilled",)
+DISTILLED = ("heads_distilled", "heads_distilled_no_gaps")
 
 
 def rescaled(teacher):
@@ -79,6 +81,8 @@ def converted(name, seed, teacher, arguments):
     if name in DISTILLED:
         raise SystemExit(f"{name} is not converted here. Distil it into {name}-{seed}, in the folder --students.")
     options = {key: arguments.data / value if key == "calibration" else value for key, value in RUNS[name].items()}
+    if name.endswith("_no_gaps"):
+        options["recipe"] = Recipe.named("standard_heads", polish_reach=0).for_size(teacher.num_parameters())
     options |= {"seed": seed, "progress": False, "workspace": arguments.workspace}
     student = HybridGDNForCausalLM.from_teacher(rescaled(teacher) if name.endswith("rescaled") else teacher, **options)
     if folder:
