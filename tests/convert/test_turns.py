@@ -88,6 +88,7 @@ def test_the_kinds_of_row_take_turns(changes, one_round, calibration):
     rows, _ = steps_taken(dataclasses.replace(RECIPE, **changes), calibration=calibration)
     assert [tuple(ids.shape) for ids in rows] == (4 * one_round)[:7]
     assert len({tuple(ids.flatten().tolist()) for ids in rows}) == 7
+    assert all(ids.count_nonzero() > 0.9 * ids.numel() for ids in rows)
 
 
 @pytest.mark.parametrize(("reach", "last"), [(200, 199), (100_000, 511)])
