@@ -1,4 +1,4 @@
-"""What was saved with, or written against, format version 1. The checkpoints were made by that release."""
+"""Students and adapters of every released format. Each was saved, with its logits, by its own release."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,14 @@ from transformers import AutoModelForCausalLM
 from hf_hybrid_gdn import HybridGDNConfig
 from tests import tiny
 
-CHECKPOINTS = sorted((Path(__file__).parent / "checkpoints").glob("v1_*"))
+RELEASED = Path(__file__).parent / "released"
+CHECKPOINTS = sorted(RELEASED.glob("v*"))
+
+
+@pytest.fixture(autouse=True)
+def beside_the_teacher(monkeypatch):
+    """The memory that was saved alone names its teacher by a relative path."""
+    monkeypatch.chdir(RELEASED)
 
 
 def check_logits(model, folder):
@@ -24,12 +31,16 @@ def test_a_student_loads_whole_with_its_fields_and_logits_and_saves_again(folder
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values())
     model.save_pretrained(tmp_path)
-    assert load_file(tmp_path / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+    (weights_file,) = folder.glob("m*.safetensors")
+    stored, saved = load_file(weights_file), load_file(tmp_path / "model.safetensors")
+    if weights_file.name == "memory.safetensors":
+        stored |= load_file("teacher/model.safetensors")
+    tiny.close(saved, stored, 0)
     fields = json.loads((folder / "config.json").read_text())
     for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
         check_logits(each, folder)
         assert fields["auto_map"].items() <= each.config.auto_map.items()
-        for name in fields.keys() - {"auto_map", "format_version", "dtype", "transformers_version"}:
+        for name in fields.keys() - {"auto_map", "format_version", "dtype", "transformers_version", "teacher_config"}:
             assert getattr(each.config, name) == fields[name], name
 
 
