@@ -47,7 +47,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
-    text = resources.files("hf_hybrid_gdn.evaluate").joinpath("sample.txt").read_text("utf-8")
+    text = resources.files("hf_hybrid_gdn.evaluation").joinpath("sample.txt").read_text("utf-8")
     all_ids = AutoTokenizer.from_pretrained(arguments.student)(text).input_ids
     ids = all_ids[:TOKENS]
     student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.float32)

@@ -19,7 +19,7 @@ from shapes import DEVICE, build
 from transformers import TrainerCallback
 
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer
-from hf_hybrid_gdn.capacity import device_name
+from hf_hybrid_gdn.utils.capacity import device_name
 
 
 class DenseTrainer(HybridDistillationTrainer):

@@ -15,9 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from hf_hybrid_gdn import evaluate
 from hf_hybrid_gdn.data.passkeys import Probe
 from hf_hybrid_gdn.data.sources import windows
-from hf_hybrid_gdn.evaluate import chat, tasks
-from hf_hybrid_gdn.evaluate.measures import answers_exactly, perplexity_by_position, text_scores
-from hf_hybrid_gdn.evaluate.prompts import read_prompts
+from hf_hybrid_gdn.evaluation import chat, tasks
+from hf_hybrid_gdn.evaluation.measures import answers_exactly, perplexity_by_position, text_scores
+from hf_hybrid_gdn.evaluation.prompts import read_prompts
 from hf_hybrid_gdn.teachers.sampling import stop_tokens, without_cudnn_attention
 
 TASKS = ("piqa", "arc_easy")

@@ -11,10 +11,10 @@ import torch
 from shapes import DEVICE
 from speed import median_seconds
 
-from hf_hybrid_gdn.capacity import device_name
-from hf_hybrid_gdn.recall.model import RecallModel
-from hf_hybrid_gdn.recall.task import noisy_recall
-from hf_hybrid_gdn.recall.training import next_token_loss
+from hf_hybrid_gdn.experiments.noisy_recall.model import RecallModel
+from hf_hybrid_gdn.experiments.noisy_recall.task import noisy_recall
+from hf_hybrid_gdn.experiments.noisy_recall.training import next_token_loss
+from hf_hybrid_gdn.utils.capacity import device_name
 
 CHECKED_ROWS = 2
 

@@ -25,7 +25,7 @@ from rows import append_row
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.distill.arguments import token_count
+from hf_hybrid_gdn.utils.quantities import token_count
 
 FEW_STEPS = 4
 

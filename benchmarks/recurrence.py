@@ -13,7 +13,7 @@ import time
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-from hf_hybrid_gdn.model.recurrence import chunked_gated_delta_rule
+from hf_hybrid_gdn.model.ops.gated_delta_rule.chunked import chunked_gated_delta_rule
 
 FORMS = {
     "ours": chunked_gated_delta_rule,

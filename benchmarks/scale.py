@@ -22,9 +22,9 @@ from rows import append_row
 from shapes import DEVICE, SHAPES, build, config_of
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.capacity import device_name
 from hf_hybrid_gdn.teachers.capture import capture_layers
 from hf_hybrid_gdn.teachers.teacher import Teacher
+from hf_hybrid_gdn.utils.capacity import device_name
 
 
 class HostMemory(threading.Thread):

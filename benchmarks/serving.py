@@ -23,7 +23,7 @@ from shapes import SHAPES, config_of
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
-from hf_hybrid_gdn.capacity import device_name
+from hf_hybrid_gdn.utils.capacity import device_name
 
 LONG, SHORT = 32768, 2048
 MOST_SEQUENCES = 128
@@ -88,7 +88,7 @@ def load(arguments):
 
 @torch.no_grad()
 def agreement(arguments):
-    text = resources.files("hf_hybrid_gdn.evaluate").joinpath("sample.txt").read_text("utf-8")
+    text = resources.files("hf_hybrid_gdn.evaluation").joinpath("sample.txt").read_text("utf-8")
     ids = AutoTokenizer.from_pretrained(arguments.student)(text).input_ids
     prompts = [ids[:length] for length in (5, 250, 700, len(ids))]
     llm = vllm.LLM(arguments.student, **{"dtype": "float16", "max_model_len": 4096} | arguments.options)

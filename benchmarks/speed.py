@@ -27,8 +27,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StoppingCriteria
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
-from hf_hybrid_gdn.capacity import device_name
-from hf_hybrid_gdn.evaluate.measures import cache_bytes
+from hf_hybrid_gdn.evaluation.measures import cache_bytes
+from hf_hybrid_gdn.utils.capacity import device_name
 
 MODES = {"plain": {}, **{name: {"cache_implementation": name} for name in ("static", "dynamic")}}
 PARTS = ("prefill", "decode", "throughput", "train")

@@ -1,6 +1,6 @@
 """Turn a pretrained Transformer into a Gated DeltaNet hybrid. Importing this registers the Auto classes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from transformers import (
     AutoConfig,
@@ -10,10 +10,11 @@ from transformers import (
     AutoModelForTokenClassification,
 )
 
-from .convert import Recipe
+from .convert.recipe import Recipe
 from .data.sources import TextSource
 from .distill.lora import lora_config, register_default_targets
-from .evaluate import Evaluation, evaluate
+from .evaluation import Evaluation, evaluate
+from .export import Export, export
 from .model import (
     HybridGDNConfig,
     HybridGDNForCausalLM,
@@ -21,9 +22,10 @@ from .model import (
     HybridGDNForTokenClassification,
     HybridGDNModel,
 )
+from .model.layers.modules import FullPrecision
+from .model.ops.orthogonal_read.reference import orthogonal_read
 from .planning import Plan, plan
-from .publish import Export, export
-from .version import __version__
+from .utils.version import __version__
 
 if TYPE_CHECKING:
     from .distill.arguments import HybridDistillationArguments
@@ -41,6 +43,7 @@ __all__ = [
     "Evaluation",
     "Export",
     "FadeReadout",
+    "FullPrecision",
     "HybridDistillationArguments",
     "HybridDistillationTrainer",
     "HybridGDNConfig",
@@ -55,11 +58,12 @@ __all__ = [
     "evaluate",
     "export",
     "lora_config",
+    "orthogonal_read",
     "plan",
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type:
     # Trainer brings in datasets and pandas, which take seconds to import and which conversion does not need.
     if name in ("FadeReadout", "HybridDistillationArguments", "HybridDistillationTrainer"):
         from .distill import trainer

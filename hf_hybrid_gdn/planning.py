@@ -1,7 +1,6 @@
 """`plan`: what a conversion will save and cost, from the teacher's configuration alone."""
 
 import dataclasses
-import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +9,21 @@ import torch
 from rich.table import Column, Table
 from rich.text import Text
 
-from .capacity import resolve_dtype
 from .convert import budget
-from .convert.calibration import row_counts
 from .convert.design import design_for
+from .convert.methods import method_of
 from .convert.options import Options
 from .convert.recipe import Recipe
 from .convert.sizes import Sizes, break_even
-from .model import HybridGDNConfig, HybridGDNForCausalLM
-from .publish import gguf_limits, qwen3_5
-from .quantities import format_bytes, parse_bytes, parse_lengths
+from .convert.text.calibration import row_counts
+from .export import gguf_limits, qwen3_5
+from .model import HybridGDNConfig
+from .model.checkpoint.files import Report
 from .teachers.capture import MOST_ON_DEVICE
-from .teachers.loading import Source, parts_left_out, teacher_config
-from .teachers.parity import wrappable_config
+from .teachers.loading import Source
+from .teachers.wrapping import hybrid_config
+from .utils.capacity import resolve_dtype
+from .utils.quantities import format_bytes, parse_bytes, parse_lengths
 
 _LENGTHS = (1024, 4096, 32768, 131072)
 # The rest is for activations and the framework, as in vLLM.
@@ -55,6 +56,10 @@ class Plan:
         cache_break_even: The same for the cache alone, which is what counts with many sequences.
         conversion_bytes: Estimates for each stage on the device, and for the host.
         engines: For each engine, None if it can serve the student, or else why not.
+
+    Example:
+        >>> list(plan("HuggingFaceTB/SmolLM2-135M-Instruct").to_dict()["teacher"])
+        ['parameters', 'weight_bytes', 'cache_bytes', 'sequences']
     """
 
     student: Footprint
@@ -67,7 +72,7 @@ class Plan:
     engines: dict[str, str | None]
     notes: list[str]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Report:
         """Everything, ready for `json.dumps`."""
         return dataclasses.asdict(self)
 
@@ -83,7 +88,7 @@ class Plan:
             table.add_row(label, *(f"{each.sequences[length]:,}" for each in both))
         return table
 
-    def __rich_console__(self, *_: Any) -> Iterator[Any]:
+    def __rich_console__(self, *_: object) -> Iterator[Table | Text]:
         yield self._table()
         if self.break_even is None:
             yield Text("One sequence never takes less memory than with the teacher.")
@@ -103,7 +108,8 @@ def _conversion_bytes(
     config: HybridGDNConfig, student: Sizes, teacher: Sizes, recipe: Recipe, writes_text: bool, itemsize: int
 ) -> dict[str, int]:
     length = min(recipe.sequence_length, config.max_position_embeddings)
-    rows = budget.aligned_rows(recipe, length, config.kept_heads is not None)
+    method = method_of(config)
+    rows = method.aligned_rows(recipe, length)
     train, held_out = row_counts(recipe, length)
     activations = (min(train, rows) + held_out) * length * config.hidden_size * itemsize
     spilled = activations > MOST_ON_DEVICE
@@ -112,7 +118,7 @@ def _conversion_bytes(
     needs = {"alignment": budget.alignment_bytes(config, recipe, length) + (0 if spilled else 3 * activations)}
     if writes_text:
         needs = {"sampling": teacher_bytes + teacher.cache_bytes(length)} | needs
-    if config.kept_heads is not None:
+    if method.needs_whole_teacher:
         needs["selection"] = min(budget.polish_bytes(config, teacher_bytes, 0, length).values())
     if recipe.polish_steps:
         tokens = recipe.polish_batch_size * min(recipe.polish_length, config.max_position_embeddings)
@@ -145,33 +151,33 @@ def plan(
         options: Any of `from_teacher`'s. Unless `device` is "cpu", the plan is for a GPU.
 
     Example:
-        >>> plan("ibm-granite/granite-4.0-350m", keep_heads="1/8").student.cache_bytes[32768]  # doctest: +SKIP
+        >>> found = plan("HuggingFaceTB/SmolLM2-135M-Instruct", keep_heads="1/8", lengths=[8192])
+        >>> found.student.cache_bytes[8192] < found.teacher.cache_bytes[8192] / 4
+        True
     """
-    arguments = inspect.signature(HybridGDNForCausalLM.from_teacher).bind(teacher, **options)
-    arguments.apply_defaults()
-    chosen = Options(**{name: value for name, value in arguments.arguments.items() if name != "teacher"})
+    chosen = Options(**options)
     card_bytes, dtype = parse_bytes(memory), resolve_dtype(chosen.dtype)
     asked = None if lengths is None else parse_lengths(lengths)
     on_cpu = str(chosen.device) == "cpu"
 
-    checkpoint = teacher_config(teacher, **chosen.hub)
-    wrapped = wrappable_config(checkpoint)
-    parts_left_out(checkpoint)
-    context = wrapped.max_position_embeddings
+    design, method = design_for(teacher, chosen, "cpu" if on_cpu else "cuda"), chosen.method
+    context = design.teacher.max_position_embeddings
     if asked and asked[-1] > context:
         raise ValueError(f"The model's context is {context:,} tokens. Keep `lengths` within it.")
     asked = asked or sorted({min(length, context) for length in _LENGTHS})
-    config = design_for(wrapped, chosen).config(checkpoint, window=chosen.window_size, readout=chosen.readout)
+    converted = design.selection.converted(design.teacher)
+    config = hybrid_config(
+        design.checkpoint, converted, readout=chosen.readout, **method.config_fields(design.selection)
+    )
 
     # As in a conversion: a loaded teacher's own precision, or else fp32 on a CPU and the saved one elsewhere.
-    dtype = dtype or getattr(teacher, "dtype", None) or (None if on_cpu else checkpoint.dtype) or torch.float32
-    student, source = Sizes.of(config, dtype), Sizes.of(wrapped, dtype)
-    recipe = chosen.budget(torch.device("cpu" if on_cpu else "cuda"), source.parameters)
-    needs = _conversion_bytes(config, student, source, recipe, chosen.calibration is None, 4 if on_cpu else 2)
+    dtype = dtype or getattr(teacher, "dtype", None) or (None if on_cpu else design.checkpoint.dtype) or torch.float32
+    student, source = Sizes.of(config, dtype), Sizes.of(design.teacher, dtype)
+    needs = _conversion_bytes(config, student, source, design.recipe, chosen.calibration is None, 4 if on_cpu else 2)
     notes = []
     if needs.get("sampling", 0) > card_bytes:
         notes.append("The teacher does not fit on this card to write its own text. Give `calibration`.")
-    if chosen.keep_heads is not None:
+    if method.needs_whole_teacher:
         if max(needs.get("polish", 0), needs.get("selection", 0)) > card_bytes:
             notes.append("Choosing heads and the polish need the whole teacher on the card, and it does not fit.")
     elif needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:

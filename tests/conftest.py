@@ -11,6 +11,34 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Count a skipped test or file as failed.")
+
+
+def pytest_runtest_setup(item):
+    needs_gpu = item.get_closest_marker("gpu") or (
+        item.get_closest_marker("kernels") and not os.getenv("TRITON_INTERPRET")
+    )
+    if needs_gpu and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+def fail_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped((yield), collector.config)
+
+
 def pytest_collection_finish():
     # Trainer collects garbage at each start, which would walk all the imported libraries every time.
     gc.freeze()
@@ -40,3 +68,10 @@ def teacher_folder(tmp_path):
     teacher.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(replay(graph)))
+    return calls

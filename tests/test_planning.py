@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, plan
 from hf_hybrid_gdn.cli import app
-from hf_hybrid_gdn.evaluate.measures import cache_bytes
+from hf_hybrid_gdn.evaluation.measures import cache_bytes
 from tests import families, tiny
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hf_hybrid_gdn import HybridGDNConfig, HybridGDNForCausalLM
-from hf_hybrid_gdn.model.orthogonal import orthogonal_read
+from hf_hybrid_gdn.model.ops.orthogonal_read.reference import orthogonal_read
 
 VOCAB = 260
 SHAPE = {
@@ -39,21 +39,29 @@ def scramble(model, seed):
     return model.eval()
 
 
+def config(layer_types, family="llama", **options):
+    """A student's. `options` are its own fields, or those that it shares with its teacher."""
+    shape = SHAPE | {"num_hidden_layers": len(layer_types), "sliding_window": options.pop("sliding_window", None)}
+    if family.startswith("qwen"):
+        shape["use_sliding_window"] = shape["sliding_window"] is not None
+        shape["layer_types"] = [kind if kind == KINDS["S"] else KINDS["A"] for kind in layer_types]
+    return HybridGDNConfig(teacher_config=AutoConfig.for_model(family, **shape), layer_types=layer_types, **options)
+
+
 def hybrid(layers="GAG", seed=0, keep_heads=None, **options):
     """A student with one layer per letter: G for GDN, A for attention, S for sliding attention.
 
     With any `keep_heads` it is head-wise, and its first G keeps head 1.
     """
     if "S" in layers:
-        options = {"teacher_model_type": "qwen2", "sliding_window": 7, **options}
+        options = {"family": "qwen2", "sliding_window": 7, **options}
     layer_types = [KINDS[letter] for letter in layers]
     if keep_heads is not None:
         options["kept_heads"] = [[i, head] for i, letter in enumerate(layers) for head in (0, 1) if letter == "A"]
         if "G" in layers:
             options["kept_heads"].append([layers.index("G"), 1])
             layer_types[layers.index("G")] = "hybrid"
-    config = HybridGDNConfig(num_hidden_layers=len(layers), layer_types=layer_types, **SHAPE | options)
-    return scramble(HybridGDNForCausalLM(config), seed)
+    return scramble(HybridGDNForCausalLM(config(layer_types, **options)), seed)
 
 
 def teacher(family="llama", seed=0, **options):

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from ..version import __version__
+from ..utils.version import __version__
 from . import convert, distill, evaluate, plan, publish, recall, serve
+from .flags import with_flag_groups
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -35,4 +36,4 @@ for command in (
     publish.push,
     recall.recall,
 ):
-    app.command()(command)
+    app.command()(with_flag_groups(command))

@@ -11,19 +11,16 @@ from huggingface_hub.errors import StrictDataclassError
 from rich.console import Console
 from safetensors import SafetensorError
 
-from ..data.sources import TextSource, check_source
-from ..evaluate import Evaluation
-
 # Paths and generated text are printed as they are, not read as markup.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _USER_ERRORS = (
-    *(ValueError, TypeError, OSError, FloatingPointError, ImportError),
+    *(ValueError, OSError, FloatingPointError, ImportError),
     *(SafetensorError, StrictDataclassError, torch.OutOfMemoryError),
 )
 # The panels of the help.
-MORE, _FILES, HUB = "More options", "Reading text", "The Hub"
+MORE, FILES, HUB = "More options", "Reading text", "The Hub"
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...", show_default="cuda if there is one")]
 Dtype = Annotated[
     str | None,
@@ -33,10 +30,6 @@ Text = Annotated[
     str | None,
     typer.Option(help="Text to score: file, folder or Hub dataset.", show_default="a sample", rich_help_panel=MORE),
 ]
-Column = Annotated[str | None, typer.Option(help="The column with the text or the messages.", rich_help_panel=_FILES)]
-Encoding = Annotated[str | None, typer.Option(help="For files that are not Unicode: cp1252.", rich_help_panel=_FILES)]
-Delimiter = Annotated[str | None, typer.Option(help="What parts a table's cells.", rich_help_panel=_FILES)]
-Push = Annotated[str | None, typer.Option(metavar="REPO", help="Then upload to the Hub.", rich_help_panel=HUB)]
 Private = Annotated[bool, typer.Option("--private", help="Make a new repository private.", rich_help_panel=HUB)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a repository's model.", rich_help_panel=HUB)]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.", rich_help_panel=MORE)]
@@ -44,7 +37,7 @@ Token = Annotated[str | None, typer.Option(help="A Hub token.", show_default="yo
 
 
 @contextlib.contextmanager
-def plain_errors(debug: bool) -> Iterator[None]:
+def reporting_errors(debug: bool) -> Iterator[None]:
     """Show each warning and error as one message without source code, unless `debug` is set."""
     try:
         with warnings.catch_warnings():
@@ -71,23 +64,3 @@ def integers(text: str, option: str) -> list[int]:
         return [int(part) for part in text.strip("[]").split(",") if part.strip()]
     except ValueError:
         raise ValueError(f"{option} takes whole numbers with commas between them, not {text!r}.") from None
-
-
-def cell_delimiter(typed: str | None) -> str | None:
-    return "\t" if typed == r"\t" else typed
-
-
-def text_source(
-    name: str | None, column: str | None, encoding: str | None, delimiter: str | None, token: str | None = None
-) -> TextSource | None:
-    if name is None:
-        return None
-    source = TextSource(name, column, encoding, cell_delimiter(delimiter), token)
-    check_source(source)
-    return source
-
-
-def show(result: Evaluation) -> None:
-    console.print(result, soft_wrap=False)
-    for warning in result.warnings:
-        errors.print(f"Warning: {warning}", style="yellow")

@@ -3,40 +3,43 @@
 import math
 import shlex
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from ..capacity import out_of_memory_advice
+from ..convert.methods import method_of
 from ..data.sources import TextSource
 from ..distill.teacher import hub_options
-from ..evaluate import Evaluation, evaluate
+from ..evaluation import Evaluation, evaluate
+from ..model import HybridGDNForCausalLM
+from ..model.layers.hooks import Keywords
 from ..publish.verdict import verdict
 from ..teachers.loading import load_language_model
+from ..utils.capacity import out_of_memory_advice
+from ..utils.templates import Tokenizer
 from .common import console, errors
 
 _PROMPT = "The best way to learn a new language is"
 # On a CPU, as much as a small teacher gets through in about a minute.
-_CPU_EFFORT: dict[str, Any] = {"tokens": 512, "trials": 2, "chats": 2, "answer_tokens": 48, "by_position": False}
-_GPU_EFFORT: dict[str, Any] = {"tokens": 4096, "trials": 25, "answer_tokens": 128}
+_CPU_EFFORT: Keywords = {"tokens": 512, "trials": 2, "chats": 2, "answer_tokens": 48, "by_position": False}
+_GPU_EFFORT: Keywords = {"tokens": 4096, "trials": 25, "answer_tokens": 128}
 # A student can match its teacher at the length that it was trained on, and lose much of its recall far beyond.
 _GPU_LENGTHS = (4096, 32768)
 _SHORTEST_FOR_RECORDS = 512
 
 
-def _continuation(student: Any) -> str:
-    tokenizer = student.teacher_tokenizer
+def _continuation(student: HybridGDNForCausalLM, tokenizer: Tokenizer) -> str:
     inputs = tokenizer(_PROMPT, return_tensors="pt", return_token_type_ids=False).to(student.device)
     output = student.generate(**inputs, max_new_tokens=40, do_sample=False, pad_token_id=tokenizer.eos_token_id)
     return "".join(c for c in tokenizer.decode(output[0], skip_special_tokens=True) if c.isprintable() or c == "\n")
 
 
-def _tasks(student: Any) -> list[str]:
+def _tasks(student: HybridGDNForCausalLM) -> list[str]:
     has_room = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
     return ["passkey", "records"] if has_room else ["passkey"]
 
 
-def evaluate_far(student: Any, teacher: Any, text: TextSource | None) -> Evaluation:
+def evaluate_far(student: HybridGDNForCausalLM, teacher: PreTrainedModel, text: TextSource | None) -> Evaluation:
     """The evaluation that a GPU can afford. Where its memory does not allow the longer probes, they are left out."""
     lengths = sorted({min(length, student.config.max_position_embeddings) for length in _GPU_LENGTHS})
     # Asking for three keys at once shows a loss that a single key hides.
@@ -51,14 +54,15 @@ def evaluate_far(student: Any, teacher: Any, text: TextSource | None) -> Evaluat
     return evaluate(student, teacher, text, lengths=lengths[:1], **options)
 
 
-def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
+def _compare(
+    student: HybridGDNForCausalLM, out: Path, teacher: str, text: TextSource | None, token: str | None
+) -> None:
     hub = {"token": token, **hub_options(teacher, student.config)}
     model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
     if student.device.type == "cpu":
         result = evaluate(student, model, text, tasks=_tasks(student), record=True, **_CPU_EFFORT)
     else:
-        if student.config.kept_heads is not None:
-            # Its kernels, unlike fla's, need no tuning.
+        if not method_of(student.config).tunes_kernels:
             student.config.recurrence_backend = "auto"
         result = evaluate_far(student, model, text)
     student.save_report(out)
@@ -70,18 +74,12 @@ def _compare(student: Any, out: Path, teacher: str, text: TextSource | None, tok
         else:
             console.print(f"{label}: {sentence}")
     console.print(result, soft_wrap=False)
-    console.print(f"Sample: {_continuation(student)}")
+    console.print(f"Sample: {_continuation(student, student.teacher_tokenizer)}")
 
 
-def present(student: Any, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
+def present(student: HybridGDNForCausalLM, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:
     """Compare the saved student with its teacher, and put the figures on its card."""
-    config = student.config
-    if config.kept_heads is None:
-        console.print(f"The student is in {out}. Softmax layers: {config.kept_layers}.")
-        console.print("A head-wise student stays closer to its teacher with a smaller cache: --keep-heads 1/8.")
-    else:
-        heads = ", ".join(f"{layer}:{head}" for layer, head in config.kept_heads) or "none"
-        console.print(f"The student is in {out}. Kept heads, as layer:head: {heads}.")
+    console.print(f"The student is in {out}. {method_of(student.config).closing_remark(student.config)}")
     if student.teacher_tokenizer is None:
         errors.print("Warning: the teacher has no tokenizer, so nothing was evaluated. Pass --tokenizer.")
     else:

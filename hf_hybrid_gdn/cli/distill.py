@@ -2,37 +2,31 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import typer
 
-from ..capacity import resolve_device
 from ..data.sources import TextSource, source_files
 from ..distill.teacher import recorded_teacher
-from ..identity import file_digests, identity, tokenizer_settings
-from ..loading import find_tokenizer, load_student
-from ..outputs import check_free
+from ..model import HybridGDNForCausalLM
+from ..model.layers.hooks import Keywords
 from ..publish.hub import check_destination
-from .common import (
-    Column,
-    Debug,
-    Delimiter,
-    Encoding,
-    Overwrite,
-    Private,
-    Push,
-    Text,
-    errors,
-    plain_errors,
-    text_source,
-)
+from ..utils.capacity import resolve_device
+from ..utils.identity import file_digests, identity, tokenizer_settings
+from ..utils.loading import find_tokenizer, load_student
+from ..utils.outputs import check_free
+from .common import Debug, Text, errors, reporting_errors
 from .finish import close, is_first_rank, is_saved_already, resumable, save, saved_student
+from .flags import PushFlags, TextFlags
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _RATE = {"show_default": "follows each tensor's scale"}
 
 
-def _gathered(trainer: Any, name: str) -> Any:
+def _gathered(trainer: "Trainer", name: str) -> HybridGDNForCausalLM | None:
     """The trained student, whole, on the first rank."""
     if not trainer.is_fsdp_enabled:
         return trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False, keep_torch_compile=False)
@@ -46,7 +40,7 @@ def _gathered(trainer: Any, name: str) -> Any:
     return student.to(trainer.args.device)
 
 
-def _inputs(student: Any, teacher: str, source: TextSource | None) -> list[Any]:
+def _inputs(student: HybridGDNForCausalLM, teacher: str, source: TextSource | None) -> list[object]:
     """All that a run depends on beside its options and the student's weights. Files count by their contents."""
     teacher_files = sorted(path for kind in ("json", "safetensors") for path in Path(teacher).glob(f"*.{kind}"))
     tokenizer = tokenizer_settings(find_tokenizer(student.name_or_path))
@@ -55,6 +49,7 @@ def _inputs(student: Any, teacher: str, source: TextSource | None) -> list[Any]:
 
 
 def distill(
+    context: typer.Context,
     student: Annotated[str, typer.Argument(help="Hub id or folder of a student.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the trained student.")],
     data: Annotated[
@@ -79,32 +74,26 @@ def distill(
     seed: int = 0,
     device: Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="cuda if there is one")] = None,
     text: Text = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    delimiter: Delimiter = None,
-    push: Push = None,
-    private: Private = False,
-    overwrite: Overwrite = False,
+    *,
+    reading: TextFlags,
+    upload: PushFlags,
     fade_readout: Annotated[bool, typer.Option(help="Fade an orthogonal read out, ending as plain GDN.")] = False,
-    teacher_tokens: Annotated[
-        str | None, typer.Option(help="The most that the teacher writes.", show_default="4M")
-    ] = None,
+    teacher_tokens: Annotated[str, typer.Option(help="The most that the teacher writes.")] = "4M",
     debug: Debug = False,
 ) -> None:
     """Train STUDENT towards its teacher, and save it in OUT. Run it again to go on after a stop."""
-    command = dict(locals())
     from transformers.integrations import get_available_reporting_integrations
 
     from ..distill.arguments import HybridDistillationArguments
     from ..distill.checkpoints import last_whole_checkpoint
     from ..distill.trainer import HybridDistillationTrainer
 
-    with plain_errors(debug):
-        source, scored = (text_source(each, column, encoding, delimiter) for each in (data, text))
-        if is_saved_already(out, command):
+    with reporting_errors(debug):
+        source, scored = reading.source(data), reading.source(text)
+        if is_saved_already(out, context):
             if is_first_rank():
                 saved = saved_student(out, resolve_device(device))
-                close(saved, out, teacher or recorded_teacher(saved.config), scored, command)
+                close(saved, out, teacher or recorded_teacher(saved.config), scored, upload)
             return
         check_free(out, folder=True)
         if report_to not in (reporters := ["none", *get_available_reporting_integrations()]):
@@ -112,7 +101,7 @@ def distill(
         if device not in (None, "cpu", "cuda"):
             raise ValueError(f"--device is cpu or cuda, not {device!r}. Pick a GPU with CUDA_VISIBLE_DEVICES.")
         on_cpu = resolve_device(device).type == "cpu"
-        options: dict[str, Any] = {
+        options: Keywords = {
             "tokens": tokens or ("100K" if on_cpu else "20M"),
             "stage": stage,
             "teacher_share": teacher_share,
@@ -128,12 +117,11 @@ def distill(
             "seed": seed,
             "use_cpu": on_cpu,
             "bf16": not on_cpu and torch.cuda.is_bf16_supported(False),
+            "fade_readout": fade_readout,
+            "teacher_tokens": teacher_tokens,
         }
-        # Only if given, since the options name the folder of an unfinished run.
-        optional = {"fade_readout": fade_readout, "teacher_tokens": teacher_tokens}
-        options |= {name: value for name, value in optional.items() if value}
-        if push:
-            check_destination(push, None, overwrite)
+        if upload.push:
+            check_destination(upload.push, None, upload.overwrite)
         with resumable(out) as folder:
             args = HybridDistillationArguments(
                 str(folder),
@@ -163,10 +151,10 @@ def distill(
             if trained is not None and not all(parameter.isfinite().all() for parameter in trained.parameters()):
                 raise FloatingPointError("Training diverged. Lower --learning-rate.")
             del trainer, model
-            if not is_first_rank():
+            if trained is None or not is_first_rank():
                 return
             if identity({}, trained.state_dict()) == weights_before:
                 raise ValueError("The run changed no weight. Raise --tokens or --learning-rate.")
             trained.teacher_tokenizer = tokenizer
-            save(trained.eval(), out, command, logs=Path(args.output_dir) / "runs")
-        close(trained, out, teacher, scored, command)
+            save(trained.eval(), out, context, logs=Path(args.output_dir) / "runs")
+        close(trained, out, teacher, scored, upload)

@@ -6,24 +6,11 @@ from typing import Annotated
 
 import typer
 
-from ..data.sources import TextSource
-from ..evaluate import evaluate as evaluate_model
-from ..evaluate.tasks import DEFAULT_TASKS, TASKS
-from ..outputs import check_free, staged
-from .common import (
-    Column,
-    Debug,
-    Delimiter,
-    Device,
-    Dtype,
-    Encoding,
-    Text,
-    cell_delimiter,
-    errors,
-    plain_errors,
-    show,
-    text_source,
-)
+from ..evaluation import evaluate as evaluate_model
+from ..evaluation.tasks import DEFAULT_TASKS, TASKS
+from ..utils.outputs import check_free, new_output
+from .common import Debug, Device, Dtype, Text, console, errors, reporting_errors
+from .flags import TextFlags
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -52,13 +39,12 @@ def evaluate(
     seed: int = 0,
     device: Device = None,
     dtype: Dtype = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    delimiter: Delimiter = None,
+    *,
+    reading: TextFlags,
     debug: Debug = False,
 ) -> None:
     """Measure MODEL's chat, recall, perplexity and cache size, beside its teacher's."""
-    with plain_errors(debug):
+    with reporting_errors(debug):
         print_json = str(json_file) == "-"
         for path in filter(None, (None if print_json else json_file, heat_map, replies)):
             check_free(path, folder=False)
@@ -69,9 +55,9 @@ def evaluate(
         result = evaluate_model(
             model,
             teacher,
-            text_source(text, column, encoding, delimiter),
+            reading.source(text),
             # `evaluate` checks this source itself, since it knows more names for the column.
-            prompts=None if prompts is None else TextSource(prompts, column, encoding, cell_delimiter(delimiter)),
+            prompts=None if prompts is None else reading.unchecked_source(prompts),
             tokens=tokens,
             lengths=lengths,
             trials=trials,
@@ -86,12 +72,14 @@ def evaluate(
         if print_json:
             typer.echo(document)
         else:
-            show(result)
+            console.print(result, soft_wrap=False)
+            for warning in result.warnings:
+                errors.print(f"Warning: {warning}", style="yellow")
         if json_file is not None and not print_json:
-            with staged(json_file, folder=False) as file:
+            with new_output(json_file, folder=False) as file:
                 file.write_text(document, encoding="utf-8")
         if heat_map is not None:
-            with staged(heat_map, folder=False) as file:
+            with new_output(heat_map, folder=False) as file:
                 result.save_heat_map(file)
         if replies is not None and result.chat is None:
             errors.print(f"Warning: {replies} was not written. {' '.join(result.notes)}", style="yellow")

@@ -6,17 +6,19 @@ import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+import typer
 
 from ..data.sources import TextSource
-from ..identity import identity
-from ..loading import load_merged_student
-from ..outputs import staged
+from ..model import HybridGDNForCausalLM
 from ..publish.hub import check_destination, upload
+from ..utils.identity import identity
+from ..utils.loading import load_merged_student
+from ..utils.outputs import new_output
 from .common import console, errors
 from .comparison import present
+from .flags import PushFlags
 
 _TRIAL_TOKENS = 384
 _RECEIPT_NAME = "saved"
@@ -49,13 +51,13 @@ def resumable(out: Path) -> Iterator[Path]:
         raise
 
 
-def _receipt(command: dict[str, Any], folder: Path) -> str:
+def _receipt(command: typer.Context, folder: Path) -> str:
     """Says that `command` wrote the student in `folder`. Where the student is then pushed makes no difference."""
-    options = {name: value for name, value in command.items() if name not in _CLOSING_OPTIONS}
+    options = {name: value for name, value in command.params.items() if name not in _CLOSING_OPTIONS}
     return identity(options | {"written": (folder / "config.json").stat().st_mtime_ns}, {})
 
 
-def is_saved_already(out: Path, command: dict[str, Any]) -> bool:
+def is_saved_already(out: Path, command: typer.Context) -> bool:
     """Whether this very command saved the student in `out`, and was stopped before it had evaluated and pushed it."""
     receipt = _unfinished(out) / _RECEIPT_NAME
     if receipt.exists() and (out / "config.json").exists():
@@ -63,26 +65,26 @@ def is_saved_already(out: Path, command: dict[str, Any]) -> bool:
     return False
 
 
-def saved_student(out: Path, device: torch.device) -> Any:
+def saved_student(out: Path, device: torch.device) -> HybridGDNForCausalLM:
     errors.print(f"Going on from the student in {out}.")
     return load_merged_student(out, recurrence_backend="chunked").to(device)
 
 
 @torch.no_grad()
-def _check_predicts(student: Any) -> None:
+def _check_predicts(student: HybridGDNForCausalLM) -> None:
     ids = torch.randint(student.config.vocab_size, (1, _TRIAL_TOKENS), generator=torch.Generator().manual_seed(0))
     ids = ids[:, : student.config.max_position_embeddings].to(student.device)
     if not student(ids, labels=ids, use_cache=False).loss.exp().isfinite():
         raise FloatingPointError("The student's perplexity is not finite: training diverged. Lower its learning rate.")
 
 
-def save(student: Any, out: Path, command: dict[str, Any], logs: Path | None = None) -> None:
+def save(student: HybridGDNForCausalLM, out: Path, command: typer.Context, logs: Path | None = None) -> None:
     """Move from the unfinished work to the student in `out`. `command` is the options that made it."""
     # fla's kernels would take longer to tune themselves than the closing evaluation takes in all.
     student.config.recurrence_backend = "chunked"
     _check_predicts(student)
     unfinished = _unfinished(out)
-    with staged(out, folder=True) as folder:
+    with new_output(out, folder=True) as folder:
         student.save_pretrained(folder)
         if logs is not None and logs.is_dir():
             shutil.copytree(logs, folder / logs.name)
@@ -98,24 +100,25 @@ def push_folder(folder: Path, repo: str, token: str | None, private: bool, overw
     console.print(f"Pushed to {repo}.")
 
 
-def _push_saved(out: Path, repo: str, token: str | None, private: bool, overwrite: bool) -> None:
-    try:
-        push_folder(out, repo, token, private, overwrite)
-    except (OSError, ValueError) as error:
-        command = shlex.join(
-            ["hybrid-gdn", "push", str(out), repo, *["--private"] * private, *["--overwrite"] * overwrite]
-        )
-        raise OSError(f"{error}\nThe student is whole in {out}. To try again: {command}") from error
-
-
-def close(student: Any, out: Path, teacher: str, text: TextSource | None, command: dict[str, Any]) -> None:
-    """What is left once the student is saved: its evaluation and, if `command` asks for it, the upload."""
-    token = command.get("token")
+def close(
+    student: HybridGDNForCausalLM,
+    out: Path,
+    teacher: str,
+    text: TextSource | None,
+    flags: PushFlags,
+    token: str | None = None,
+) -> None:
+    """What is left once the student is saved: its evaluation and, if it was asked for, the upload."""
     present(student, out, teacher, text, token)
-    if command["push"] and len(student.config.kept_layers) == student.config.num_hidden_layers:
+    if flags.push and len(student.config.kept_layers) == student.config.num_hidden_layers:
         raise ValueError(
             f"The student has no GDN layer, so it was not pushed. To push it anyway: hybrid-gdn push {out}"
         )
-    if command["push"]:
-        _push_saved(out, command["push"], token, command["private"], command["overwrite"])
+    if flags.push:
+        try:
+            push_folder(out, flags.push, token, flags.private, flags.overwrite)
+        except (OSError, ValueError) as error:
+            switches = ["--private"] * flags.private + ["--overwrite"] * flags.overwrite
+            again = shlex.join(["hybrid-gdn", "push", str(out), flags.push, *switches])
+            raise OSError(f"{error}\nThe student is whole in {out}. To try again: {again}") from error
     shutil.rmtree(_unfinished(out), ignore_errors=True)

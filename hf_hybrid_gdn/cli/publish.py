@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..publish import export as export_model
-from .common import Debug, Overwrite, Private, Token, console, plain_errors
+from ..export import export as export_model
+from .common import Debug, Overwrite, Private, Token, console, reporting_errors
 from .finish import push_folder
 
 
@@ -22,7 +22,7 @@ def export(
     debug: Debug = False,
 ) -> None:
     """Write MODEL as stock qwen3_5_text or as GGUF, which run with no code of ours."""
-    with plain_errors(debug):
+    with reporting_errors(debug):
         result = export_model(model, out, dtype=dtype, tolerance=tolerance)
         console.print(
             f"Exported to {out}. Its logits differ from the student's by {result.error:.1e} of their "
@@ -39,5 +39,5 @@ def push(
     debug: Debug = False,
 ) -> None:
     """Upload FOLDER to the Hub."""
-    with plain_errors(debug):
+    with reporting_errors(debug):
         push_folder(folder, repo, token, private, overwrite)

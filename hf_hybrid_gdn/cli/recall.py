@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from ..capacity import resolve_device
-from ..model.configuration_hybrid_gdn import check_choice
-from ..recall.cells import BATCH_SIZE, PUBLISHED, PUBLISHED_SEEDS, STEPS, Cell, published_rate
-from ..recall.experiment import run_experiment
-from .common import Debug, Device, console, plain_errors
+from ..experiments.noisy_recall.cells import BATCH_SIZE, PUBLISHED, PUBLISHED_SEEDS, STEPS, Cell, published_rate
+from ..experiments.noisy_recall.experiment import run_experiment
+from ..model.checkpoint.atomic import staged
+from ..model.choices import check_choice
+from ..utils.capacity import resolve_device
+from .common import Debug, Device, console, reporting_errors
 
 _CURVES_NAME = "curves.png"
 
@@ -46,9 +47,9 @@ def recall(
     debug: Debug = False,
 ) -> None:
     """Train small models on noisy recall with the plain and the orthogonal read. Run it again to go on."""
-    from ..recall.report import COLUMNS, learning_curves, table_rows
+    from ..experiments.noisy_recall.report import COLUMNS, learning_curves, table_rows
 
-    with plain_errors(debug):
+    with reporting_errors(debug):
         cells = []
         for (vocab, length), kind, read in itertools.product(
             _settings(settings), memory.split(","), readout.split(",")
@@ -64,6 +65,6 @@ def recall(
         for row in table_rows(results):
             table.add_row(*row)
         console.print(table, soft_wrap=False)
-        partial = out / f".{_CURVES_NAME}"
-        learning_curves(results).savefig(partial, dpi=100)
-        console.print(f"Learning curves: {partial.replace(out / _CURVES_NAME)}")
+        with staged(out / _CURVES_NAME) as file:
+            learning_curves(results).savefig(file, dpi=100)
+        console.print(f"Learning curves: {out / _CURVES_NAME}")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..serve import local
-from .common import Debug, Device, Dtype, plain_errors
+from .common import Debug, Device, Dtype, reporting_errors
 
 
 def serve(
@@ -17,5 +17,5 @@ def serve(
     debug: Debug = False,
 ) -> None:
     """Answer OpenAI-style requests for the model STUDENT, one at a time. For many at once, use vllm serve."""
-    with plain_errors(debug):
+    with reporting_errors(debug):
         local.serve(student, host, port, device, dtype)

@@ -1,6 +1,1 @@
-"""Teacher -> parity -> text -> start -> align -> select -> polish -> student and report."""
-
-from .pipeline import convert
-from .recipe import Recipe
-
-__all__ = ["Recipe", "convert"]
+"""Teacher -> parity -> text -> start -> align -> select -> polish -> student and report. `pipeline` has the whole."""

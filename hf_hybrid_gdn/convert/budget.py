@@ -8,14 +8,6 @@ USABLE_MEMORY = 0.7
 _LOGIT_BYTES = 2 * 2**30
 # An fp32 weight, its gradient, Adam's two moments and a half-precision copy.
 _TRAINED_BYTES = 18
-# A memory has few weights, so it reads this many tokens again. Their activations then stay on the device even at 8B.
-_MEMORY_TOKENS = 28 * 4096
-
-
-def aligned_rows(recipe: Recipe, length: int, headwise: bool) -> int:
-    """The most rows of `length` tokens that alignment captures."""
-    count = max(recipe.steps, 4) * recipe.batch_size
-    return min(count, max(min(_MEMORY_TOKENS, recipe.tokens // 2) // length, 4)) if headwise else count
 
 
 def alignment_bytes(config: HybridGDNConfig, recipe: Recipe, length: int) -> int:

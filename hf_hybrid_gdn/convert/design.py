@@ -1,65 +1,44 @@
-"""What the options mean for a teacher: the student's shape, as far as the configuration alone can tell."""
+"""What the options mean for a teacher, from its configuration alone. `plan` stops here, and a conversion goes on."""
 
-import warnings
+import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 
 from ..model import HybridGDNConfig
-from ..teachers.wrapping import convertible_layers, full_attention_layers, hybrid_config
+from ..teachers.loading import Source, parts_left_out, teacher_config
+from ..teachers.parity import wrappable_config
 from .options import Options
-from .select.heads import HeadChoice, planned_heads
-from .select.layers import LayerChoice, planned_layers
+from .recipe import Recipe
+from .select.selection import Selection
+from .sizes import Sizes
 
-# Below this share of the heads, too few are left to find and copy what stood far back.
-_TOO_FEW_HEADS = 1 / 20
-# How many tokens of a row must lie beyond the window for the memory to learn anything.
-_BEYOND_THE_WINDOW = 4
+_ALIGNED_INITS = ("taylor", "align_only")
 
 
 @dataclass(frozen=True)
 class Design:
-    """`choice` is among the layers `candidates`, or among their heads. Rows need `shortest_row` tokens."""
+    """`checkpoint` is the teacher's own configuration, and `teacher` that of our wrapper with nothing converted."""
 
-    choice: LayerChoice | HeadChoice
-    candidates: list[int]
-    key_value_heads: int
-    shortest_row: int
-
-    @property
-    def converted(self) -> list[int]:
-        """The layers that get a GDN layer or a memory."""
-        if isinstance(self.choice, LayerChoice):
-            return [index for index in self.candidates if index not in self.choice.kept]
-        return [index for index in self.candidates if len(self.choice.in_layer(index)) < self.key_value_heads]
-
-    def config(self, checkpoint: PreTrainedConfig, **fields: Any) -> HybridGDNConfig:
-        kept_heads = self.choice.kept_heads if isinstance(self.choice, HeadChoice) else None
-        return hybrid_config(checkpoint, self.converted, kept_heads=kept_heads, **fields)
+    checkpoint: PreTrainedConfig
+    teacher: HybridGDNConfig
+    selection: Selection
+    recipe: Recipe
+    left_out: list[str]
 
 
-def design_for(teacher: HybridGDNConfig, options: Options) -> Design:
-    """Refuses options that do not suit this teacher."""
-    heads = teacher.num_key_value_heads
-    if options.heads_to_keep is None:
-        layers = planned_layers(teacher, options.layers_to_keep, options.selection)
-        return Design(layers, convertible_layers(teacher), heads, shortest_row=2)
+def design_for(source: Source, options: Options, device_type: str) -> Design:
+    """Refuses a teacher that cannot be converted, and options that do not suit it."""
+    checkpoint = teacher_config(source, **options.hub)
+    teacher = wrappable_config(checkpoint)
+    selection = options.method.plan_selection(teacher)
 
-    choice = planned_heads(teacher, options.heads_to_keep, options.selection)
-    assert options.window_size is not None
-    shortest_row = options.window_size + teacher.window_sinks + _BEYOND_THE_WINDOW
-    design = Design(choice, full_attention_layers(teacher), heads, shortest_row)
-    if design.converted and shortest_row > teacher.max_position_embeddings:
-        raise ValueError(
-            f"A window of {options.window_size:,} tokens leaves the memory nothing to hold: the teacher's context is "
-            f"{teacher.max_position_embeddings:,}. Give a shorter `window`."
-        )
-    kept, total = len(choice.kept_heads), len(design.candidates) * heads
-    if kept < _TOO_FEW_HEADS * total:
-        warnings.warn(
-            f"This keeps {kept} of the teacher's {total} heads ({kept / total:.1%}), which is too few to recall what "
-            f"has left the window of {options.window_size}. keep_heads=0.125 keeps {total // 8}.",
-            stacklevel=4,
-        )
-    return design
+    recipe = options.recipe
+    # A recipe that is given field by field is taken at its word.
+    if not isinstance(recipe, Recipe):
+        parameters = Sizes.of(teacher, torch.float32).parameters
+        recipe = options.method.named_recipe(recipe, device_type).as_named_for(parameters)
+    if options.init not in _ALIGNED_INITS or not recipe.steps:
+        recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
+    return Design(checkpoint, teacher, selection, options.method.fitted_recipe(recipe), parts_left_out(checkpoint))

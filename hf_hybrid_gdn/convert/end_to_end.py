@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..model.attention import Heads
-from ..model.headwise import HeadwiseMemory
-from ..model.replay import has_experts
+from ..model.cuda_graphs.steps import has_experts
+from ..model.layers.mixer import Mixer
+from ..model.ops.attention.reference import Heads
+from ..model.ops.rotation import Rope
 from ..teachers.teacher import Block, Teacher
 from ..training.divergence import mean_kl
 from ..training.stepping import autocast
@@ -18,9 +19,11 @@ StandIn: TypeAlias = Callable[..., Tensor]
 
 
 def behind_attention(block: Block, memory: Callable[..., Tensor]) -> StandIn:
-    """The block's own attention module, with something like a `HeadwiseMemory` in place of its softmax."""
+    """The block's own attention module, with `memory` in place of its softmax."""
 
-    def attention(x: Tensor, position_embeddings: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+    def attention(
+        x: Tensor, position_embeddings: Rope, attention_mask: Tensor | None = None, **kwargs: object
+    ) -> Tensor:
         def attend(heads: Heads) -> Tensor:
             with autocast(x):
                 return memory(heads, x, position_embeddings)
@@ -31,16 +34,14 @@ def behind_attention(block: Block, memory: Callable[..., Tensor]) -> StandIn:
     return attention
 
 
-def _under_autocast(mixer: StandIn, x: Tensor, **kwargs: Any) -> Tensor:
+def _under_autocast(mixer: StandIn, x: Tensor, **kwargs: object) -> Tensor:
     with autocast(x):
         return mixer(x, **kwargs)
 
 
-def stand_in(block: Block, mixer: StandIn) -> StandIn:
+def stand_in(block: Block, mixer: Mixer) -> StandIn:
     """What replaces the block's attention, given a GDN layer of any kind with fp32 weights."""
-    if isinstance(mixer, HeadwiseMemory):
-        return behind_attention(block, mixer)
-    return functools.partial(_under_autocast, mixer)
+    return functools.partial(_under_autocast, mixer) if mixer.replaces_attention else behind_attention(block, mixer)
 
 
 class EndToEnd:

@@ -5,17 +5,20 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from ..capacity import out_of_memory_advice
 from ..model import HybridGDNConfig
+from ..model.layers.mixer import Mixer
+from ..model.modeling_hybrid_gdn import mixer_class
 from ..teachers.teacher import Teacher
+from ..teachers.wrapping import placed
 from ..training.ranks import Ranks
 from ..training.stepping import seeded
 from ..training.workspace import Workspace
+from ..utils.capacity import out_of_memory_advice
+from ..utils.templates import Tokenizer
 from .recipe import Recipe
 
 # Random streams beside the layers' own, which are 0 and up.
@@ -38,7 +41,7 @@ class Job:
     """
 
     teacher: Teacher
-    tokenizer: Any
+    tokenizer: Tokenizer
     config: HybridGDNConfig
     init: str
     recipe: Recipe
@@ -49,7 +52,7 @@ class Job:
     show_progress: bool
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """The options that the aligned layers depend on."""
         return {
             "init": self.init,
@@ -59,9 +62,12 @@ class Job:
             "readout": self.config.readout,
         }
 
-    @property
-    def headwise(self) -> bool:
-        return self.config.kept_heads is not None
+    def empty_mixer(self, index: int) -> Mixer:
+        """A frozen mixer without values, for that layer."""
+        meta = torch.device("meta")
+        attention = placed(self.teacher.model.model.layers[index].self_attn, meta, torch.float32)
+        with meta:
+            return mixer_class(self.config).for_attention(self.config, index, attention).eval().requires_grad_(False)
 
     def random(self, stream: int) -> torch.Generator:
         return seeded(self.seed, stream)
@@ -82,10 +88,7 @@ class Stopwatch:
     def stage(self, name: str) -> Iterator[None]:
         """Time a stage and, if memory runs out in it, name the settings to lower."""
         start = time.perf_counter()
-        with (
-            out_of_memory_advice(f"the {name}", _LESS_MEMORY[name])
-            if name in _LESS_MEMORY
-            else contextlib.nullcontext()
-        ):
+        advice = _LESS_MEMORY.get(name)
+        with out_of_memory_advice(f"the {name}", advice) if advice else contextlib.nullcontext():
             yield
         self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start

@@ -47,6 +47,10 @@ class Recipe:
             A memory does harm if it is trusted ever more beyond the rows that it was trained on.
         polish_reach: Unless 0, half of the long polishing steps take a single sequence with a gap in the student's
             positions, which then go up to this or to the teacher's context. It teaches recall from that far back.
+
+    Example:
+        >>> Recipe(steps=40).sequence_length
+        256
     """
 
     steps: int = 160

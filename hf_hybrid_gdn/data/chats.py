@@ -11,23 +11,25 @@ _CONTENT_KEYS = ("content", "value", "text")
 class Chat(list):
     """Messages, with the `tools` that they may call."""
 
-    tools: list[Any] | None = None
+    tools: list[object] | None = None
 
 
-def is_chat(value: Any) -> bool:
-    is_filled_list = isinstance(value, list) and bool(value)
-    return is_filled_list and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in value)
+def is_chat(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in value)
 
 
-def without_nulls(value: Any, is_row: bool = True) -> Any:
+def without_nulls(value: object, is_row: bool = True) -> Any:
     """Arrow gives each nested object the keys of all the others, as nulls. This takes them out again."""
     if isinstance(value, Mapping):
         return {key: without_nulls(each, False) for key, each in value.items() if is_row or each is not None}
-    is_nested = isinstance(value, list) and value and isinstance(value[0], Mapping)
-    return [without_nulls(each, False) for each in value] if is_nested else value
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return [without_nulls(each, False) for each in value]
+    return value
 
 
-def from_json(value: Any) -> Any:
+def from_json(value: object) -> Any:
     """What a string holds if it is a JSON array or object, which is how tables and OpenAI's format nest things."""
     try:
         return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
@@ -59,7 +61,7 @@ def _message(given: Mapping[str, Any], place: str) -> dict[str, Any]:
     return message | {"role": role, "content": text}
 
 
-def as_chat(messages: list[Any], row: Mapping[str, Any], place: str) -> Chat:
+def as_chat(messages: list[Mapping[str, Any]], row: Mapping[str, Any], place: str) -> Chat:
     """The `row` that holds the messages may also give the tools and a system turn."""
     chat = Chat(_message(message, place) for message in messages)
     if isinstance(row.get("system"), str) and row["system"].strip() and chat[0]["role"] != "system":

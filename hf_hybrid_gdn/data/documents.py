@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..templates import tokenise_chat, well_formed
+from ..utils.templates import Tokenizer, tokenise_chat, well_formed
 from . import chats
 from .packing import IGNORED
 
@@ -24,7 +24,7 @@ def column_names(column: str | None) -> tuple[str, ...]:
     return (column.lower(),) if column else (*COLUMNS, *_CHAT_COLUMNS)
 
 
-def _is_blank(value: Any) -> bool:
+def _is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value != value or (isinstance(value, list | Mapping) and not value)
@@ -67,13 +67,13 @@ def find_document(record: Any, column: str | None, place: str) -> Document | Non
         return chats.as_chat(value, row, place)
     if not isinstance(value, str):
         kind = type(value).__name__
-        raise TypeError(f"There is a {kind} in {place}, not text or a list of messages with a role and content.")
+        raise ValueError(f"There is a {kind} in {place}, not text or a list of messages with a role and content.")
     if value.count("\0") > len(value) // 8:
         raise ValueError(f"There is binary data in {place}, not text. If it is text, name its encoding (--encoding).")
     return value
 
 
-def tokenise(document: Document, tokenizer: Any) -> tuple[list[int], list[int]]:
+def tokenise(document: Document, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The token ids and their labels. In a chat only the assistant's tokens have one."""
     if isinstance(document, Mapping):
         ids = torch.as_tensor(document["input_ids"])

@@ -79,11 +79,11 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[object]:
     return value if isinstance(value, list) and not is_chat(value) else [value]
 
 
-def json_line(line: str, place: str) -> list[Any]:
+def json_line(line: str, place: str) -> list[object]:
     """The line's records: one, unless it is blank or holds an array of them."""
     try:
         return _items(json.loads(line)) if line.strip() else []
@@ -94,7 +94,7 @@ def json_line(line: str, place: str) -> list[Any]:
         ) from None
 
 
-def _unwrapped(value: Any, names: tuple[str, ...]) -> list[Any]:
+def _unwrapped(value: object, names: tuple[str, ...]) -> list[object]:
     """The rows of a file that is one value: [...], {"text": [...]}, {"text": {"0": ...}} or {"data": [...]}."""
     if not isinstance(value, dict):
         return _items(value)
@@ -111,7 +111,7 @@ def _unwrapped(value: Any, names: tuple[str, ...]) -> list[Any]:
     return [value]
 
 
-def _json_values(file: IO[str], path: Path) -> Iterator[Any]:
+def _json_values(file: IO[str], path: Path) -> Iterator[object]:
     """Values one after another. They are streamed for as long as each has a line of its own."""
     decoder = json.JSONDecoder()
     for line in filter(str.strip, file):
@@ -127,7 +127,7 @@ def _json_values(file: IO[str], path: Path) -> Iterator[Any]:
                 yield value
 
 
-def _json_records(file: IO[str], path: Path, names: tuple[str, ...]) -> Iterable[Any]:
+def _json_records(file: IO[str], path: Path, names: tuple[str, ...]) -> Iterable[object]:
     values = _json_values(file, path)
     first = list(itertools.islice(values, 2))
     if len(first) == 1:
@@ -145,7 +145,7 @@ def arrow_rows(batches: Iterable[pyarrow.RecordBatch]) -> Iterator[dict[str, Any
     return (without_nulls(row) for batch in batches for row in batch.to_pylist())
 
 
-def file_records(path: Path, column: str | None, encoding: str | None, delimiter: str | None) -> Iterator[Any]:
+def file_records(path: Path, column: str | None, encoding: str | None, delimiter: str | None) -> Iterator[object]:
     kind = suffix(path)
     with explained(path):
         if kind == ".parquet":

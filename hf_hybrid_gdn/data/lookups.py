@@ -6,9 +6,10 @@ The wording is not that of any task in `evaluate`.
 import random
 import string
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
+
+from ..utils.templates import Tokenizer
 
 FORMS = (
     "\n{key} {field} = {value}",
@@ -28,7 +29,7 @@ Tokens = list[int]
 class Records:
     """Makes sets of records that differ only in a key and a value, from the words of a `text`."""
 
-    def __init__(self, tokenizer: Any, text: Tensor, rng: random.Random) -> None:
+    def __init__(self, tokenizer: Tokenizer, text: Tensor, rng: random.Random) -> None:
         self.tokenizer = tokenizer
         self.rng = rng
         pieces = {piece.strip() for piece in tokenizer.batch_decode(text.unique()[:, None])}

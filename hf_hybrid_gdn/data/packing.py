@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..model.layout import find_document_starts
+from ..model.ops.layout import find_document_starts
 
 IGNORED = -100
 _FILLS = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED, "position_ids": 0}

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..utils.templates import Tokenizer
 
 _COLOURS = ("red", "blue", "green", "yellow", "black", "white", "brown", "purple")
 
@@ -23,7 +24,7 @@ class Probe:
 
 
 def hidden_in_filler(
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     filler: Tensor,
     length: int,
     facts: Sequence[tuple[float, str]],
@@ -60,7 +61,7 @@ def hidden_in_filler(
 
 
 def passkey_probe(
-    tokenizer: Any, filler: Tensor, length: int, depth: float, keys: int, generator: torch.Generator
+    tokenizer: Tokenizer, filler: Tensor, length: int, depth: float, keys: int, generator: torch.Generator
 ) -> Probe:
     """`length` tokens that state `keys` five-digit keys and ask for the one at `depth`."""
     colours = [_COLOURS[i] for i in torch.randperm(len(_COLOURS), generator=generator)[:keys]]

@@ -1,10 +1,11 @@
 """Plants repeats in text, so that predicting it takes recall."""
 
 import string
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..utils.templates import Tokenizer
 
 _CUE = 6
 _LONGEST = 12
@@ -15,7 +16,7 @@ def _draw(low: int, high: int, generator: torch.Generator) -> int:
     return int(torch.randint(low, high + 1, (), generator=generator))
 
 
-def span_alphabets(text: Tensor, vocab_size: int, tokenizer: Any) -> list[Tensor]:
+def span_alphabets(text: Tensor, vocab_size: int, tokenizer: Tokenizer) -> list[Tensor]:
     """What planted spans are made of: any token, the text's own tokens, and, as in numbers and codes, digits."""
     alphabets = [torch.arange(vocab_size), text.flatten()]
     if tokenizer is not None:

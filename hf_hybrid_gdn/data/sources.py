@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..utils.templates import Tokenizer
 from . import files, spread
 from .chats import without_nulls
 from .documents import Document, find_document, tokenise
@@ -39,6 +40,9 @@ class TextSource:
         encoding: The files' encoding, if it is not UTF-8, UTF-16 or UTF-32.
         delimiter: The character between the cells of a .csv or .tsv file.
         token: A Hub token, for a private or gated dataset.
+
+    Example:
+        >>> calibration = TextSource("reviews.csv", column="body", encoding="cp1252", delimiter=";")
     """
 
     source: Any
@@ -56,7 +60,7 @@ class TextSource:
             raise ValueError(f"Unknown encoding {self.encoding!r}. Use Python's name for it, such as cp1252.") from None
 
     @classmethod
-    def of(cls, source: Any) -> "TextSource":
+    def of(cls, source: object) -> "TextSource":
         return source if isinstance(source, cls) else cls(source)
 
 
@@ -76,7 +80,7 @@ def _is_list_of_paths(items: Any) -> bool:
     return any(isinstance(item, os.PathLike) or _has_known_suffix(item) or os.path.exists(item) for item in items)
 
 
-def _is_hub_id(source: Any) -> bool:
+def _is_hub_id(source: object) -> bool:
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
         return False
     return not (_has_known_suffix(source) or source.endswith(files.PACKED) or os.path.isdir(source.split("/")[0]))
@@ -113,7 +117,7 @@ def total_bytes(paths: list[Path]) -> int:
     return sum(path.stat().st_size for path in paths)
 
 
-def source_files(source: Any) -> list[Path]:
+def source_files(source: object) -> list[Path]:
     """The files that a path, a glob or a list of them names; none for any other kind of source."""
     source = TextSource.of(source).source
     if isinstance(source, str | os.PathLike):
@@ -121,7 +125,7 @@ def source_files(source: Any) -> list[Path]:
     return [path for name in source for path in _files_at(name)] if _is_list_of_paths(source) else []
 
 
-def check_source(source: Any) -> None:
+def check_source(source: object) -> None:
     """Refuse what is plainly not a source of text, and files whose first records are unreadable. Downloads nothing."""
     text = TextSource.of(source)
     if isinstance(ids := text.source, Tensor):
@@ -143,7 +147,7 @@ def _file_documents(text: TextSource, paths: list[Path], share: float, rng: rand
                 yield document, chance
 
 
-def open_dataset(source: Any, token: str | bool | None = None) -> Any:
+def open_dataset(source: object, token: str | bool | None = None) -> Any:
     """The rows of a Hub dataset or of a dataset with splits. Any other source is returned as it is."""
     if _is_hub_id(source):
         from datasets import load_dataset
@@ -192,7 +196,7 @@ def documents(
 
 
 def read_documents(
-    source: Any, tokenizer: Any, tokens: int | None = None, generator: torch.Generator | None = None
+    source: object, tokenizer: Tokenizer, tokens: int | None = None, generator: torch.Generator | None = None
 ) -> Iterator[tuple[list[int], list[int]]]:
     """Each document's token ids and labels.
 
@@ -204,7 +208,7 @@ def read_documents(
             yield ids, labels
 
 
-def announce_text(source: Any, tokenizer: Any, read: list[list[int]], is_whole: bool) -> None:
+def announce_text(source: object, tokenizer: Tokenizer, read: list[list[int]], is_whole: bool) -> None:
     """Tell the user about the documents that were `read`, before time is spent on them."""
     paths = source_files(source)
     origin = f" from {paths[0]}" + f" and {len(paths) - 1:,} more files" * (len(paths) > 1) if paths else ""
@@ -215,8 +219,8 @@ def announce_text(source: Any, tokenizer: Any, read: list[list[int]], is_whole: 
 
 
 def read_tokens(
-    source: Any,
-    tokenizer: Any,
+    source: object,
+    tokenizer: Tokenizer,
     vocab_size: int,
     limit: int,
     generator: torch.Generator | None = None,

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from . import files
 from .documents import Document
@@ -27,7 +27,7 @@ def _plain_block(file: IO[bytes], start: int, path: Path) -> Iterator[str]:
     yield codecs.getincrementaldecoder("utf-8-sig")().decode(block).replace("\r\n", "\n")
 
 
-def _line_block(file: IO[bytes], start: int, path: Path) -> Iterator[Any]:
+def _line_block(file: IO[bytes], start: int, path: Path) -> Iterator[object]:
     """The rows whose lines begin in the block."""
     file.seek(max(start - 1, 0))
     while (place := file.tell()) < start + _PIECE and (line := file.readline(4 * files.LARGEST_RECORD)):
@@ -37,7 +37,7 @@ def _line_block(file: IO[bytes], start: int, path: Path) -> Iterator[Any]:
             yield from files.json_line(line.decode("utf-8-sig"), f"The line at byte {place} of {path}")
 
 
-def _blocks(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any, float]]:
+def _blocks(path: Path, share: float, rng: random.Random) -> Iterator[tuple[object, float]]:
     read_block = _plain_block if files.suffix(path) in files.PLAIN else _line_block
     with files.explained(path), path.open("rb") as file:
         for start in range(0, path.stat().st_size, _PIECE):
@@ -45,7 +45,7 @@ def _blocks(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any,
                 yield from zip(read_block(file, start, path), itertools.repeat(share))
 
 
-def _row_groups(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any, float]]:
+def _row_groups(path: Path, share: float, rng: random.Random) -> Iterator[tuple[object, float]]:
     with files.explained(path), files.open_parquet(path) as file:
         total = file.num_row_groups
         count = min(max(math.ceil(share * total), _ROW_GROUPS), total)
@@ -57,7 +57,7 @@ def _row_groups(path: Path, share: float, rng: random.Random) -> Iterator[tuple[
             yield from zip(itertools.islice(rows, wanted), itertools.repeat(chance))
 
 
-def some_records(path: Path, share: float, rng: random.Random) -> Iterator[tuple[Any, float]] | None:
+def some_records(path: Path, share: float, rng: random.Random) -> Iterator[tuple[object, float]] | None:
     """About `share` of the file's records from all over it, each with its chance. None if it must be read through."""
     if files.suffix(path) == ".parquet":
         return _row_groups(path, share, rng)

@@ -1,35 +1,31 @@
 """The options of a distillation."""
 
 import math
-import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 from transformers import TrainingArguments
 
-from ..model.configuration_hybrid_gdn import check_choice
+from ..model.choices import check_choice
+from ..utils.quantities import token_count
 
 STAGES = ("kl", "align")
 DIRECTIONS = ("forward", "reverse")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+Value = TypeVar("Value")
 
 
-def token_count(value: int | float | str) -> int:
-    """20M, 500k, 1.5B or a plain number, as a whole number."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*([kmb]?)", str(value).strip().lower().replace("_", ""))
-    count = round(float(match[1]) * _UNITS[match[2]]) if match else 0
-    if count < 1:
-        raise ValueError(f"A number of tokens is positive, as in 500000, 500K or 20M, not {value!r}.")
-    return count
-
-
-def _option(default: Any, text: str) -> Any:
+def _option(default: Value, text: str) -> Value:
     return field(default=default, metadata={"help": text})
 
 
 @dataclass
 class HybridDistillationArguments(TrainingArguments):
-    """`TrainingArguments` with the options of distillation, and defaults that suit it."""
+    """`TrainingArguments` with the options of distillation, and defaults that suit it.
+
+    Example:
+        >>> HybridDistillationArguments("run", tokens="20M").tokens
+        20000000
+    """
 
     stage: str = _option("kl", "kl fits the teacher's predictions; align fits each attention layer's output.")
     tokens: int | str | None = _option(None, "Train on this many tokens, such as 20M. It sets max_steps.")

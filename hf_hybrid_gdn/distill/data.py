@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper, Shuffler
 
-from ..convert.calibration import Calibration
+from ..convert.text.calibration import Calibration
 from ..data.packing import IGNORED, Row, pack
 from ..data.sources import (
     TextSource,
@@ -24,6 +24,7 @@ from ..data.sources import (
     total_bytes,
 )
 from ..training.stepping import seeded
+from ..utils.templates import Tokenizer
 
 _SHUFFLED_TOKENS = 2_000_000
 _TOKENS_PER_PASS = 32_000_000
@@ -36,7 +37,7 @@ _LONG_RUN, _SHORT_RUN = 8, 4
 _NOTHING_TO_LEARN = "The data has nothing to train on: it is empty, or its chats have no assistant turns."
 
 
-def tokenised_rows(source: Any) -> Any:
+def tokenised_rows(source: object) -> Any:
     """The source as a dataset that Trainer can take as it is, or None if it needs packing."""
     text = TextSource.of(source)
     if isinstance(text.source, Tensor):
@@ -47,7 +48,7 @@ def tokenised_rows(source: Any) -> Any:
     return None
 
 
-def can_be_held(source: Any) -> bool:
+def can_be_held(source: object) -> bool:
     """Whether the source has an end, and is small enough to pack in advance."""
     if paths := source_files(source):
         return total_bytes(paths) <= _HELD_BYTES
@@ -60,7 +61,11 @@ def _has_labels(document: tuple[list[int], list[int]]) -> bool:
 
 
 def packed_rows(
-    source: Any, tokenizer: Any, length: int, tokens: int | None = None, generator: torch.Generator | None = None
+    source: object,
+    tokenizer: Tokenizer,
+    length: int,
+    tokens: int | None = None,
+    generator: torch.Generator | None = None,
 ) -> Iterator[Row]:
     """One pass over the source. Text ends with the end-of-text token, so that the student sees where it stops."""
     end = getattr(tokenizer, "eos_token_id", None)
@@ -71,7 +76,7 @@ def packed_rows(
     return pack(filter(_has_labels, documents), length)
 
 
-def announce_start(source: Any, tokenizer: Any) -> None:
+def announce_start(source: object, tokenizer: Tokenizer) -> None:
     """Tell the user what the run's text begins with. An iterator is left alone, since it can be read only once."""
     if source is None or isinstance(TextSource.of(source).source, Iterator | Tensor):
         return
@@ -83,7 +88,7 @@ def announce_start(source: Any, tokenizer: Any) -> None:
     announce_text(source, tokenizer, read, is_whole=tokens < _ANNOUNCED_TOKENS)
 
 
-def held_rows(source: Any, tokenizer: Any, length: int, tokens: int | None = None) -> Any:
+def held_rows(source: object, tokenizer: Tokenizer, length: int, tokens: int | None = None) -> Any:
     """A dataset with a length: all of the source or, of text, `tokens` at most."""
     check_source(source)
     most = None if tokens is None else max(tokens // length, 1)
@@ -95,7 +100,7 @@ def held_rows(source: Any, tokenizer: Any, length: int, tokens: int | None = Non
 
 def _long_rows(text: Calibration, length: int, generator: torch.Generator) -> Iterator[Row]:
     """Rows of one document each, without end."""
-    count, size = text.plain.shape
+    count, size = text.ids.shape
     parts = math.ceil(length / size)
     while True:
         for ids in text.long_rows(max(count // parts, 1), parts, generator)[:, :length]:
@@ -116,7 +121,9 @@ class RowStream(IterableDataset):
         written: The teacher's text, which must be set before iterating if `teacher_share` is above 0.
     """
 
-    def __init__(self, source: Any, tokenizer: Any, length: int, tokens: int, teacher_share: float, seed: int) -> None:
+    def __init__(
+        self, source: object, tokenizer: Tokenizer, length: int, tokens: int, teacher_share: float, seed: int
+    ) -> None:
         self.source, self.tokenizer, self.length, self.tokens, self.seed = source, tokenizer, length, tokens, seed
         self.teacher_share = 1.0 if source is None else teacher_share
         self.written: Calibration | None = None

@@ -1,11 +1,11 @@
 """Fades the orthogonal read out during training."""
 
-from typing import Any
+from transformers import PreTrainedModel, TrainerCallback, TrainerState
 
-from transformers import TrainerCallback
+from ..model import HybridGDNConfig
 
 
-def check_fadable(config: Any) -> None:
+def check_fadable(config: HybridGDNConfig) -> None:
     if getattr(config, "readout", None) != "orthogonal":
         raise ValueError(
             "The student's read is plain, so there is nothing to fade. Convert with readout='orthogonal', "
@@ -18,6 +18,9 @@ class FadeReadout(TrainerCallback):
 
     The read turns plain linearly from `start` to `end`, which are shares of the run's steps. The state of the fade
     is in the model's configuration, so each checkpoint computes what it was last trained to.
+
+    Example:
+        >>> callbacks = [FadeReadout(start=0.1, end=0.5)]
     """
 
     def __init__(self, start: float = 0.25, end: float = 0.75) -> None:
@@ -25,17 +28,23 @@ class FadeReadout(TrainerCallback):
             raise ValueError(f"A fade needs 0 <= start < end <= 1, as shares of the run, not {start} and {end}.")
         self.start, self.end = start, end
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: object, state: TrainerState, control: object, model: PreTrainedModel, **_: object
+    ) -> None:
         if not state.global_step:
             check_fadable(model.config)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: object, state: TrainerState, control: object, model: PreTrainedModel, **_: object
+    ) -> None:
         self._set(model.config, (state.global_step + 1) / state.max_steps)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: object, state: TrainerState, control: object, model: PreTrainedModel, **_: object
+    ) -> None:
         """A run that is resumed from its last checkpoint takes no step."""
         self._set(model.config, state.global_step / state.max_steps)
 
-    def _set(self, config: Any, progress: float) -> None:
+    def _set(self, config: HybridGDNConfig, progress: float) -> None:
         fade = max((progress - self.start) / (self.end - self.start), 0.0)
         config.readout, config.readout_fade = ("orthogonal", fade) if fade < 1 else ("plain", 0.0)

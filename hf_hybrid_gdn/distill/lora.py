@@ -6,6 +6,7 @@ from peft import LoraConfig
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 
 from ..model import HybridGDNConfig
+from ..model.layers.hooks import Keywords
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "a_proj", "b_proj", "g_proj", "far_proj")
 _MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "shared_mlp.input_linear", "shared_mlp.output_linear")
@@ -30,7 +31,7 @@ def lora_config(r: int = 16, *, mlp: bool = False, **options: Any) -> LoraConfig
         >>> lora_config(r=8).lora_alpha
         16
     """
-    defaults: dict[str, Any] = {
+    defaults: Keywords = {
         "lora_alpha": 2 * r,
         "task_type": "CAUSAL_LM",
         "target_modules": [*_PROJECTIONS, *(_MLP if mlp else ())],

@@ -10,10 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from transformers import PreTrainedModel
 
 from ..data.packing import IGNORED
+from ..model import HybridGDNForCausalLM
+from ..model.layers.hooks import Keywords
 from ..model.modeling_hybrid_gdn import scale_logits
-from ..model.recurrence import widened
+from ..model.ops.precision import upcast
 from ..training.divergence import Divergence, chunked_loss
 
 Batch: TypeAlias = Mapping[str, Any]
@@ -27,11 +30,11 @@ class Objective(nn.Module):
         self.student = student
         self.loss = loss
 
-    def forward(self, *args: Any, loss_on: Batch | None = None, **kwargs: Any) -> Any:
+    def forward(self, *args: object, loss_on: Batch | None = None, **kwargs: object) -> Any:
         return self.student(*args, **kwargs) if loss_on is None else self.loss(loss_on)
 
 
-def gathered(module: Any, function: Callable[..., Tensor], *args: Any) -> Tensor:
+def gathered(module: Any, function: Callable[..., Tensor], *args: object) -> Tensor:
     """`function(*args)`, which uses the weights of `module` without calling it. FSDP treats it as such a call."""
     if not isinstance(module, FSDPModule):
         return function(*args)
@@ -45,12 +48,14 @@ def scored_positions(batch: Batch) -> Tensor:
     return F.pad(batch["labels"][:, 1:] != IGNORED, (0, 1))
 
 
-def _hidden_states(model: Any, batch: Batch) -> Tensor:
+def _hidden_states(model: HybridGDNForCausalLM, batch: Batch) -> Tensor:
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     return model.model(**inputs, use_cache=False).last_hidden_state
 
 
-def prediction_loss(student: Any, teacher: Any, batch: Batch, divergence: Divergence) -> Tensor:
+def prediction_loss(
+    student: HybridGDNForCausalLM, teacher: PreTrainedModel, batch: Batch, divergence: Divergence
+) -> Tensor:
     """[2]: the loss on the logits, and the KL in it."""
     # Finding the positions, and each model's first steps, wait for the GPU. The teacher comes last because the GPU
     # lags most behind it, and can catch up while the backward pass is being launched.
@@ -75,14 +80,14 @@ def prediction_loss(student: Any, teacher: Any, batch: Batch, divergence: Diverg
 class _AttentionCall:
     """What one of the teacher's attention layers was given, and what it gave."""
 
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Keywords = field(default_factory=dict)
     input: Any = None
     output: Any = None
 
-    def note_block(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def note_block(self, block: nn.Module, args: Any, kwargs: Keywords) -> None:
         self.arguments = {name: kwargs.get(name) for name in ("position_embeddings", "position_ids", "layout")}
 
-    def note_attention(self, attention: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    def note_attention(self, attention: nn.Module, args: Any, kwargs: Keywords, output: Any) -> None:
         self.input = args[0] if args else kwargs["hidden_states"]
         self.output = output[0]
         self.arguments["attention_mask"] = kwargs.get("attention_mask")
@@ -91,14 +96,14 @@ class _AttentionCall:
 def _mixer_error(block: Any, call: _AttentionCall, scored: Tensor, x: Tensor) -> Tensor:
     def error(x: Tensor) -> Tensor:
         mixed, _ = block.self_attn(x, mixer=block.linear_attn, **call.arguments)
-        return ((widened(mixed) - call.output).square().mean(-1) * scored).sum()
+        return ((upcast(mixed) - call.output).square().mean(-1) * scored).sum()
 
     if block.gradient_checkpointing and block.training:
         return block._gradient_checkpointing_func(error, x)
     return error(x)
 
 
-def alignment_loss(student: Any, teacher: Any, batch: Batch) -> Tensor:
+def alignment_loss(student: HybridGDNForCausalLM, teacher: PreTrainedModel, batch: Batch) -> Tensor:
     """[2]: the GDN layers' mean squared error on the teacher's inputs, as the loss and as the figure to log."""
     calls = {i: _AttentionCall() for i, block in enumerate(student.model.layers) if hasattr(block, "linear_attn")}
     with contextlib.ExitStack() as hooks, torch.no_grad():

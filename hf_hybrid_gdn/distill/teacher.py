@@ -8,15 +8,16 @@ from accelerate.utils import patch_environment
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..loading import config_fields, find_tokenizer, load_student, student_config
-from ..model import HybridGDNConfig
+from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..teachers.loading import Source, load_teacher, teacher_config
 from ..teachers.parity import check_parity, wrappable_config
 from ..teachers.teacher import Teacher
 from ..teachers.wrapping import always_fp32, placed
+from ..utils.loading import config_fields, find_tokenizer, load_student, student_config
+from ..utils.templates import Tokenizer
 
 
-def _is_hybrid(teacher: Source, hub: dict[str, Any]) -> bool:
+def _is_hybrid(teacher: Source, hub: dict[str, object]) -> bool:
     if isinstance(teacher, str | os.PathLike):
         return config_fields(teacher, **hub).get("model_type") == HybridGDNConfig.model_type
     return isinstance(teacher, PreTrainedModel) and teacher.config.model_type == HybridGDNConfig.model_type
@@ -38,7 +39,7 @@ def recorded_teacher(config: HybridGDNConfig) -> str:
     return name
 
 
-def check_teacher(teacher: Source, student: HybridGDNConfig, tokenizer: Any, stage: str) -> Any:
+def check_teacher(teacher: Source, student: HybridGDNConfig, tokenizer: Tokenizer, stage: str) -> Tokenizer | None:
     """Refuse a teacher that cannot teach this student, before its weights are read. Returns its tokenizer."""
     hub = hub_options(teacher, student)
     if hybrid := _is_hybrid(teacher, hub):
@@ -66,7 +67,9 @@ def check_teacher(teacher: Source, student: HybridGDNConfig, tokenizer: Any, sta
     return own
 
 
-def place_teacher(teacher: Source, student: Any, device: torch.device, dtype: torch.dtype, share: bool) -> Any:
+def place_teacher(
+    teacher: Source, student: HybridGDNForCausalLM, device: torch.device, dtype: torch.dtype, share: bool
+) -> PreTrainedModel:
     """A frozen teacher on `device` that takes pads and packed documents as the student does.
 
     With `share`, it holds the student's own tensor wherever that is frozen and equal.

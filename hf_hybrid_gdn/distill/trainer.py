@@ -3,24 +3,28 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..capacity import out_of_memory_advice
+from ..convert.methods import method_of
 from ..data.packing import Collator
 from ..data.sources import check_source
-from ..identity import weights_mark
-from ..loading import find_tokenizer
 from ..model import HybridGDNConfig
+from ..model.layers.hooks import Keywords
 from ..teachers.loading import Source
 from ..training.divergence import Divergence
 from ..training.ranks import Ranks
+from ..utils.capacity import out_of_memory_advice
+from ..utils.identity import weights_mark
+from ..utils.loading import find_tokenizer
+from ..utils.templates import Tokenizer
 from . import checkpoints, data
 from .arguments import HybridDistillationArguments
 from .fade import FadeReadout, check_fadable
@@ -36,7 +40,7 @@ _LESS_MEMORY = (
 )
 
 
-def _without_adapters(model: Any) -> Any:
+def _without_adapters(model: PreTrainedModel) -> PreTrainedModel:
     student = model.get_base_model() if hasattr(model, "get_base_model") else model
     family = getattr(getattr(student, "config", None), "model_type", None)
     if family != HybridGDNConfig.model_type or not hasattr(student, "lm_head"):
@@ -68,8 +72,11 @@ class HybridDistillationTrainer(Trainer):
         options: Trainer's other arguments.
 
     Example:
-        >>> args = HybridDistillationArguments("run", tokens="20M")  # doctest: +SKIP
-        >>> HybridDistillationTrainer(student, args, train_dataset="corpus/").train()  # doctest: +SKIP
+        >>> student = HybridGDNForCausalLM.from_pretrained("student")
+        >>> args = HybridDistillationArguments("run", tokens="2K")
+        >>> HybridDistillationTrainer(student, args).train()
+        {...}
+        TrainOutput(global_step=1, ...)
     """
 
     args: HybridDistillationArguments
@@ -78,15 +85,16 @@ class HybridDistillationTrainer(Trainer):
         self,
         model: nn.Module,
         args: HybridDistillationArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Callable | None = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        processing_class: Tokenizer | None = None,
         *,
         teacher: Source | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         self.student = student = _without_adapters(model)
+        self._method = method_of(student.config)
         self.args = args = args or HybridDistillationArguments()
         if not isinstance(args, HybridDistillationArguments):
             raise TypeError("`args` must be a HybridDistillationArguments. It takes all of TrainingArguments' options.")
@@ -117,7 +125,7 @@ class HybridDistillationTrainer(Trainer):
         self._weights: TrainedWeights | None = None
         self._set_up()
 
-    def _training_rows(self, source: Any) -> Any:
+    def _training_rows(self, source: object) -> Any:
         """The dataset for Trainer. Sets `max_steps` from `tokens`."""
         args, length = self.args, self.sequence_length
         rows = None if args.teacher_share else data.tokenised_rows(source)
@@ -138,7 +146,7 @@ class HybridDistillationTrainer(Trainer):
             return None  # enough to evaluate; `train` asks for a budget
         return data.held_rows(source, self.processing_class, length)
 
-    def _scored_rows(self, source: Any) -> Any:
+    def _scored_rows(self, source: object) -> Any:
         if isinstance(source, dict):
             return {name: self._scored_rows(each) for name, each in source.items()}
         if source is None:
@@ -156,7 +164,9 @@ class HybridDistillationTrainer(Trainer):
         self.teacher = None
         self.teacher = place_teacher(self._teacher_source, self.student, self.args.device, dtype, share)
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: str | Path | bool | None = None, *args: object, **kwargs: object
+    ) -> TrainOutput:
         """As Trainer's, except that `resume_from_checkpoint=True` passes over a checkpoint that was cut short."""
         if self.train_dataset is None:
             raise ValueError("Streamed, large or teacher-written text needs a budget. Set `tokens` or `max_steps`.")
@@ -172,8 +182,7 @@ class HybridDistillationTrainer(Trainer):
         if resume_from_checkpoint:
             self._rates = checkpoints.load_rates(Path(resume_from_checkpoint), self._rates)
         if isinstance(rows := self.train_dataset, data.RowStream) and rows.teacher_share and rows.written is None:
-            headwise = self.student.config.kept_heads is not None
-            rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1), headwise)
+            rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1), self._method)
         self._check_can_learn()
         if self._weights is not None and not self.is_fsdp_enabled:
             self._weights.widen()
@@ -195,9 +204,9 @@ class HybridDistillationTrainer(Trainer):
         config = self.student.config
         if not any(self._rates.values()):
             warnings.warn("Every learning rate is 0, so this run changes nothing.", stacklevel=3)
-        only_memory = config.kept_heads is not None and all(map(in_mixer, self._rates))
+        only_mixers = all(map(in_mixer, self._rates))
         is_packed = isinstance(self.train_dataset, data.RowStream)
-        if only_memory and is_packed and self.sequence_length <= config.window + config.window_sinks:
+        if only_mixers and is_packed and self.sequence_length <= self._method.exact_tokens(config):
             raise ValueError(
                 f"No token of a row of {self.sequence_length} leaves the window of {config.window}, so the memory "
                 f"would learn nothing. Set `sequence_length` (--sequence-length) to {2 * config.window} or more."
@@ -211,7 +220,7 @@ class HybridDistillationTrainer(Trainer):
                 "Lower `learning_rate` (--learning-rate) and `mixer_learning_rate`."
             )
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         if self.optimizer is None:
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
             decayed = set(self.get_decay_parameter_names(self.student))
@@ -219,7 +228,7 @@ class HybridDistillationTrainer(Trainer):
             self.optimizer: Any = kind(groups, **options | {"lr": groups[0]["lr"]})
         return self.optimizer
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         self._check_finite()
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         if self.args.should_save:
@@ -250,7 +259,7 @@ class HybridDistillationTrainer(Trainer):
             divergence = Divergence(args.kl_direction == "reverse", args.temperature, args.cross_entropy_weight)
             return prediction_loss(self.student, self.teacher, batch, divergence)
 
-    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: object = None) -> nn.Module:
         """DDP and `torch.compile` act on a module's `forward`, so they get one whose `forward` gives the loss."""
         wraps = self.args.world_size > 1 or self.args.torch_compile
         shards = self.is_fsdp_enabled or self.is_deepspeed_enabled
@@ -259,7 +268,11 @@ class HybridDistillationTrainer(Trainer):
         return self.accelerator.prepare_model(Objective(model, self._losses))
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Keywords,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """The loss per scored token, counted over all of the step's batches on all devices."""
         args = self.args
@@ -281,23 +294,25 @@ class HybridDistillationTrainer(Trainer):
         self._sums[mode].zero_()
         return {"loss": loss / max(count, 1), "kl" if self.args.stage == "kl" else "mse": figure / max(count, 1)}
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if "loss" in logs:
             self._check_finite()
         super().log(self._means("train") | logs if "loss" in logs else logs, *args, **kwargs)
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(self, eval_dataset: object = None, *args: object, **kwargs: object) -> dict[str, float]:
         rows = eval_dataset
         if not (isinstance(rows, str) and isinstance(self.eval_dataset, dict) and rows in self.eval_dataset):
             rows = self._scored_rows(rows)
         return super().evaluate(rows, *args, **kwargs)
 
-    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def prediction_step(
+        self, model: nn.Module, inputs: Keywords, *args: object, **kwargs: object
+    ) -> tuple[Tensor, None, None]:
         """The loss alone: there are no logits to return."""
         with torch.no_grad():
             return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, *args: object, metric_key_prefix: str = "eval", **kwargs: object) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         output.metrics.update({f"{metric_key_prefix}_{name}": mean for name, mean in self._means("eval").items()})
         return output

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..convert.recipe import Recipe
+from ..model import HybridGDNForCausalLM
 from ..training.rates import narrowing, relative_rates, rms
 from .arguments import HybridDistillationArguments
 
@@ -79,7 +80,9 @@ def _mixer_rates(block: Any, share: float) -> dict[str, float]:
     return {name: share * rate for name, rate in rates.items()}
 
 
-def learning_rates(student: Any, args: HybridDistillationArguments, step_tokens: int = 0) -> dict[str, float]:
+def learning_rates(
+    student: HybridGDNForCausalLM, args: HybridDistillationArguments, step_tokens: int = 0
+) -> dict[str, float]:
     """The peak rate of each trained parameter. Defaults are rounded to powers of two, to keep the groups few."""
     small, large = _STEP_SIZES
     growth = math.log(min(max(step_tokens, small), large) / small, large / small) if args.stage == "kl" else 0.0

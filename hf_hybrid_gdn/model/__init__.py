@@ -1,4 +1,4 @@
-"""The hybrid model. Saved beside the weights as remote code, so it is flat and imports only its siblings."""
+"""The hybrid model. It is saved as remote code, so it imports nothing from the rest of the package."""
 
 from .configuration_hybrid_gdn import HybridGDNConfig
 from .modeling_hybrid_gdn import (

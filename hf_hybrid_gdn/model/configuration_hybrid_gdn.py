@@ -1,30 +1,26 @@
 """Configuration of a hybrid of softmax attention and Gated DeltaNet layers."""
 
 import copy
+import dataclasses
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.cache_utils import get_layer_types_and_kwargs
 
-from .version_1 import DEFAULT_DEPTH, teacher_fields
+from .cache.layer_types import FULL, HYBRID, LINEAR, SLIDING, attention_types
+from .checkpoint.files import Report
+from .checkpoint.remote_code import AUTO_MAP, write_remote_code
+from .checkpoint.versions import FORMAT_VERSION, check_version, version_1_teacher
+from .choices import check_choice
+from .ops.backends import BACKENDS
 
-FORMAT_VERSION = 2
-FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-# A layer of a head-wise student in which some heads are kept and some are not.
-HYBRID = "hybrid"
-BACKENDS = ("auto", "fla", "chunked", "reference")
 READOUTS = ("plain", "orthogonal")
 # Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
 _NOT_INHERITED = ("_name_or_path", "architectures", "auto_map", "dtype", "quantization_config", "transformers_version")
 Value = TypeVar("Value")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    """Raise a `ValueError` that lists the choices unless `value` is one of them."""
-    if value not in choices:
-        raise ValueError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
 
 
 class _Shared(Generic[Value]):
@@ -33,19 +29,19 @@ class _Shared(Generic[Value]):
     `fallback` gives its value, from the student's configuration, for a family that lacks it.
     """
 
-    def __init__(self, fallback: Callable[[Any], Any] = lambda config: None) -> None:
+    def __init__(self, fallback: Callable[[PreTrainedConfig], Any] = lambda config: None) -> None:
         self.fallback = fallback
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, config: Any, owner: type | None = None) -> Value:
+    def __get__(self, config: PreTrainedConfig, owner: type | None = None) -> Value:
         if config is None:
             return self  # type: ignore[return-value]
         value = getattr(config.teacher_config, self.name, None)
         return self.fallback(config) if value is None else value
 
-    def __set__(self, config: Any, value: Value) -> None:
+    def __set__(self, config: PreTrainedConfig, value: Value) -> None:
         setattr(config.teacher_config, self.name, value)
 
 
@@ -56,8 +52,7 @@ class HybridGDNConfig(PreTrainedConfig):
     The fields that most families have, such as `hidden_size`, are attributes of this class too, and arguments to it.
 
     Args:
-        teacher_config: The configuration of the teacher's text model. It is copied. By default it is made from the
-            other arguments, for the family that `teacher_model_type` names: llama, mistral, qwen2 or qwen3.
+        teacher_config: The configuration of the teacher's text model. It is copied.
         layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN).
             By default every fourth layer from layer 0 is full attention.
         kept_heads: For a head-wise student, the [layer, key-value head] pairs that keep full attention. Its other
@@ -82,11 +77,12 @@ class HybridGDNConfig(PreTrainedConfig):
     """
 
     model_type = "hybrid_gdn"
+    has_no_defaults_at_init = True
     keys_to_ignore_at_inference = ["cache", "past_key_values", "router_logits"]
 
     # Not `text_config`: under that name, Transformers' caches would follow the teacher's `layer_types`.
     teacher_config: Any = None
-    layer_types: list[str] | None = None
+    layer_types: list[str] = dataclasses.field(default_factory=list)
     kept_heads: list[list[int]] | None = None
     teacher_name_or_path: str | None = None
     teacher_revision: str | None = None
@@ -127,27 +123,29 @@ class HybridGDNConfig(PreTrainedConfig):
     _attn_implementation_internal = _Shared[str | None]()
     _experts_implementation_internal = _Shared[str | None]()
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        _check_format(self.format_version)
-        self.format_version = FORMAT_VERSION
-        for layer_type in self.layer_types or []:
+    def __post_init__(self, **kwargs: object) -> None:
+        check_version(self.format_version)
+        for layer_type in self.layer_types:
             check_choice("layer type", layer_type, (FULL, SLIDING, LINEAR, HYBRID))
-
-        shared = {name: kwargs.pop(name) for name in (*_SHARED, "rope_theta", "rope_scaling") if name in kwargs}
-        family = kwargs.pop("teacher_model_type", "llama")
+        if self.format_version == 1:
+            self.teacher_config = version_1_teacher(kwargs, self.layer_types)
+        self.format_version = FORMAT_VERSION
         if self.teacher_config is None:
-            if self.layer_types is None:
-                self.layer_types = _every_fourth([FULL] * shared.get("num_hidden_layers", DEFAULT_DEPTH))
-            fields = teacher_fields(family, shared, self.layer_types)
-        elif isinstance(self.teacher_config, PreTrainedConfig):
-            fields = self.teacher_config.to_dict() | shared
-        else:
-            fields = self.teacher_config | shared
+            raise ValueError(
+                "HybridGDNConfig needs its teacher's configuration, as in teacher_config=LlamaConfig(...)."
+            )
+
+        # Saved for tools to read. The teacher's configuration has it too.
+        kwargs.pop("teacher_model_type", None)
+        shared = {name: kwargs.pop(name) for name in (*_SHARED, "rope_theta", "rope_scaling") if name in kwargs}
+        is_saved = isinstance(self.teacher_config, dict)
+        fields = (self.teacher_config if is_saved else self.teacher_config.to_dict()) | shared
         inherited = {name: copy.deepcopy(value) for name, value in fields.items() if name not in _NOT_INHERITED}
         self.teacher_config = AutoConfig.for_model(**inherited)
 
-        if self.layer_types is None:
-            self.layer_types = _every_fourth(attention_types(self.teacher_config))
+        if not self.layer_types:
+            types = attention_types(self.teacher_config)
+            self.layer_types = [LINEAR if kind == FULL and index % 4 else kind for index, kind in enumerate(types)]
         if SLIDING in self.layer_types and self.sliding_window is None:
             raise ValueError("`layer_types` has sliding_attention layers: set `sliding_window` too.")
         self._check_mixers()
@@ -164,14 +162,14 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError(f"`far_limit` is a count of tokens, 1 or more, or None; not {self.far_limit}.")
         if self.kept_heads is not None and self.window is None:
             raise ValueError("The heads that are not in `kept_heads` attend to a window: set `window` too.")
-        for index, layer_type in enumerate(self.layer_types or []):
+        for index, layer_type in enumerate(self.layer_types):
             partly_kept = 0 < len(self.kept_heads_in(index)) < self.num_key_value_heads
             if partly_kept != (layer_type == HYBRID):
                 raise ValueError(f"Layer {index} is of type {HYBRID!r} if and only if `kept_heads` has a part of it.")
         if self.window_only and self.window is None:
             raise ValueError("`window_only` leaves only the window: set `window` too.")
 
-    def convert_rope_params_to_dict(self, **kwargs: Any) -> dict[str, Any]:
+    def convert_rope_params_to_dict(self, **kwargs: object) -> dict[str, object]:
         """The teacher's configuration has done this, in its family's way."""
         return kwargs
 
@@ -179,12 +177,20 @@ class HybridGDNConfig(PreTrainedConfig):
         """The teacher's configuration has done this, against its own `layer_types`."""
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: object) -> PreTrainedConfig:
         # A later format may change a field's type, and that error would come first and say nothing useful.
-        _check_format(config_dict.get("format_version", FORMAT_VERSION))
+        check_version(config_dict.get("format_version", FORMAT_VERSION))
         return super().from_dict(config_dict, **kwargs)
 
-    def to_dict(self) -> dict[str, Any]:
+    def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: object) -> None:
+        """As in Transformers, with the model's code."""
+        self.auto_map = dict(AUTO_MAP)
+        # Remote code is flat already, and Transformers copies it.
+        if not self.is_remote_code():
+            write_remote_code(Path(save_directory))
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+
+    def to_dict(self) -> Report:
         """Each field stands once: the shared ones at the top, where tools look for them, and the rest nested."""
         fields = super().to_dict()
         nested = {name: value for name, value in fields["teacher_config"].items() if name not in _NOT_INHERITED}
@@ -218,30 +224,10 @@ class HybridGDNConfig(PreTrainedConfig):
     @property
     def kept_layers(self) -> list[int]:
         """Indices of the layers that are softmax attention throughout."""
-        return [i for i, layer_type in enumerate(self.layer_types or []) if layer_type in (FULL, SLIDING)]
+        return [i for i, layer_type in enumerate(self.layer_types) if layer_type in (FULL, SLIDING)]
 
     def kept_heads_in(self, layer_idx: int) -> list[int]:
         return [head for layer, head in self.kept_heads or [] if layer == layer_idx]
 
 
 _SHARED = [name for name, value in vars(HybridGDNConfig).items() if isinstance(value, _Shared) and name[0] != "_"]
-
-
-def attention_types(teacher_config: PreTrainedConfig) -> list[str]:
-    """The type of each of a teacher's layers, as Transformers' caches take it."""
-    return list(get_layer_types_and_kwargs(teacher_config)[0])
-
-
-def _every_fourth(layer_types: list[str]) -> list[str]:
-    return [LINEAR if kind == FULL and i % 4 else kind for i, kind in enumerate(layer_types)]
-
-
-def _check_format(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This checkpoint has format version {version}, and this code reads up to version {FORMAT_VERSION}. "
-            "Upgrade hf-hybrid-gdn to load it."
-        )
-
-
-HybridGDNConfig.register_for_auto_class()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
+from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from transformers import (
     MODEL_MAPPING,
@@ -14,6 +15,7 @@ from transformers import (
     DynamicCache,
     GenerationConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 from transformers import initialization as init
 from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
@@ -23,35 +25,38 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 
-from .adoption import Adopter
-from .attention import family_of
-from .blocks import use_fast_norms, wire_block
+from .cache.layer_types import FULL, SLIDING
+from .cache.memory import fit_cache, note_call
+from .checkpoint.atomic import staged
+from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
+from .checkpoint.memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
+from .checkpoint.package import package_module
 from .configuration_hybrid_gdn import HybridGDNConfig
-from .generation import HybridGenerationMixin
-from .masks import flash_boundaries, prepare_masks
-from .memory import fit_cache, note_call
-from .memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
-from .mixer import RecurrentMixer
-from .package import package_module
-from .saved_files import ACCESS_OPTIONS, HUB_OPTIONS, optional_file
-from .version_1 import accepts_objective
-from .window_attention import soft_capped
+from .cuda_graphs.generation import GraphGenerationMixin
+from .layers.adoption import Adopter, family_of
+from .layers.gated_delta_net import GatedDeltaNet
+from .layers.headwise import HeadwiseMemory
+from .layers.mixer import Mixer
+from .layers.window import WindowedGatedDeltaNet
+from .ops.attention.reference import soft_capped
+from .wrapper.blocks import wire_block
+from .wrapper.masks import Masks, flash_boundaries, prepare_masks
+from .wrapper.norms import use_fast_norms
 
-REPORT_NAME = "conversion_report.json"
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
-_AUTO_MAP = {
-    "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",
-    "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
-    "AutoModelForCausalLM": "modeling_hybrid_gdn.HybridGDNForCausalLM",
-    "AutoModelForSequenceClassification": "modeling_hybrid_gdn.HybridGDNForSequenceClassification",
-    "AutoModelForTokenClassification": "modeling_hybrid_gdn.HybridGDNForTokenClassification",
-}
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
 def decoder_class(config: HybridGDNConfig) -> type[PreTrainedModel]:
     """The class of the teacher's decoder, such as `LlamaModel`."""
     return MODEL_MAPPING[type(config.teacher_config)]
+
+
+def mixer_class(config: HybridGDNConfig) -> type[Mixer]:
+    """The class of a student's mixers. This is the one place where its kind is read from a configuration."""
+    if config.kept_heads is not None:
+        return HeadwiseMemory
+    return GatedDeltaNet if config.window is None else WindowedGatedDeltaNet
 
 
 class HybridGDNPreTrainedModel(PreTrainedModel):
@@ -68,6 +73,7 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         # Gemma 2, for one, caps its scores, which SDPA cannot do.
         self._supports_sdpa = decoder_class(config)._supports_sdpa
         super().__init__(config)
+        self.mixer_class = mixer_class(config)
 
     def _grouped_mm_can_dispatch(self) -> bool:
         """Leave the choice of the experts' implementation to the teacher's decoder, which checks it."""
@@ -76,10 +82,10 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
     @property
     def last_backend(self) -> str | None:
         """The implementation of the recurrence that ran the latest call: "fla", "chunked" or "reference"."""
-        return next((module.last_backend for module in self.modules() if isinstance(module, RecurrentMixer)), None)
+        return next((module.last_backend for module in self.modules() if isinstance(module, Mixer)), None)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: object) -> Any:
         """As in Transformers. A folder that was saved with `memory_only` is loaded on top of its recorded teacher."""
         # Kernels from the Hub would displace this model's own, and cannot be fetched offline.
         kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
@@ -102,9 +108,8 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         return loaded
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
-        self.config.auto_map = dict(_AUTO_MAP)
-        # Transformers saves the source of the model's class. For a subclass, a user's or the one that FSDP swaps in,
-        # that would leave out the files that `auto_map` names.
+        # Transformers records the model's class as its architecture. No one else has a subclass, be it a user's or the
+        # one that FSDP swaps in.
         own_class = type(self)
         self.__class__ = next(kind for kind in own_class.__mro__ if kind.__module__ == __name__)
         try:
@@ -117,9 +122,9 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
     """The decoder without a language-modelling head. Its parts are the teacher's, under the teacher's names.
 
     Example:
-        >>> model = HybridGDNModel(HybridGDNConfig(num_hidden_layers=2, vocab_size=100))
-        >>> model(torch.tensor([[1, 2, 3]])).last_hidden_state.shape
-        torch.Size([1, 3, 576])
+        >>> model = HybridGDNModel.from_pretrained("student")
+        >>> model(torch.tensor([[1, 2, 3]])).last_hidden_state.shape == (1, 3, model.config.hidden_size)
+        True
     """
 
     layers: Any
@@ -130,7 +135,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         self.adopt(decoder_class(config)(config.teacher_config))
         use_fast_norms(self)
         for layer_idx, block in enumerate(self.layers):
-            wire_block(block, config, layer_idx)
+            wire_block(block, config, layer_idx, self.mixer_class)
         self._no_split_modules = [type(block).__name__ for block in self.layers]
         self._keep_in_fp32_modules = self.adopted._keep_in_fp32_modules
         self.gradient_checkpointing = False
@@ -142,6 +147,19 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
                 init.copy_(getattr(module, name), value)
         else:
             self.adopted._init_weights(module)
+
+    def cache_bytes(self, length: int, itemsize: int) -> int:
+        """The default cache's size for one sequence of `length` tokens, if activations take `itemsize` bytes."""
+        per_token = 2 * self.config.num_key_value_heads * self.config.head_dim * itemsize
+        total = 0
+        for block, layer_type in zip(self.layers, self.config.layer_types, strict=True):
+            if layer_type == FULL:
+                total += per_token * length
+            elif layer_type == SLIDING:  # the token in hand completes the window
+                total += per_token * min(length, (self.config.sliding_window or 1) - 1)
+            else:
+                total += block.linear_attn.cache_bytes(length, itemsize)
+        return total
 
     def get_input_embeddings(self) -> nn.Module:
         return self.adopted.get_input_embeddings()
@@ -155,7 +173,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | dict[str, Any] | None = None,
+        attention_mask: Tensor | Masks | None = None,
         position_ids: Tensor | None = None,
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
@@ -193,7 +211,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         )
 
 
-class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
+class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
     """A hybrid language model. Make one with `from_teacher`, and load it as any other.
 
     Attributes:
@@ -201,8 +219,9 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
         teacher_tokenizer: The tokenizer that `from_teacher` found, or None. Saved with the weights.
 
     Example:
-        >>> student = HybridGDNForCausalLM.from_pretrained("out")  # doctest: +SKIP
-        >>> student.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20)  # doctest: +SKIP
+        >>> student = HybridGDNForCausalLM.from_pretrained("student")
+        >>> student.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20).shape
+        torch.Size([1, 23])
     """
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
@@ -211,8 +230,8 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
         super().__init__(config)
         self.model = HybridGDNModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.conversion_report: dict[str, Any] | None = None
-        self.teacher_tokenizer: Any = None
+        self.conversion_report: Report | None = None
+        self.teacher_tokenizer: PreTrainedTokenizerBase | None = None
         self.post_init()
 
     @classmethod
@@ -223,12 +242,12 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
         keep_heads: float | str | Sequence[Sequence[int]] | None = None,
         keep: float | str | Sequence[int] | None = None,
         window: int | None = None,
-        calibration: Any = None,
-        recipe: Any = "auto",
+        calibration: object = None,
+        recipe: object = "auto",
         init: Literal["taylor", "taylor_only", "align_only", "zero_gate", "small_gate", "copy"] = "taylor",
         selection: Literal["kl", "uniform", "ppl", "ga_s2"] = "kl",
         readout: Literal["plain", "orthogonal"] = "plain",
-        tokenizer: Any = None,
+        tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None = None,
         seed: int = 0,
         device: str | int | torch.device | None = None,
         output_device: str | int | torch.device | None = None,
@@ -267,18 +286,36 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
             progress: Whether to show progress bars.
 
         Example:
-            >>> teacher = "ibm-granite/granite-4.0-350m"
-            >>> student = HybridGDNForCausalLM.from_teacher(teacher, keep_heads=1 / 8)  # doctest: +SKIP
-            >>> student.save_pretrained("out")  # doctest: +SKIP
+            >>> student = HybridGDNForCausalLM.from_teacher("HuggingFaceTB/SmolLM2-135M-Instruct", keep_heads=1 / 8)
+            >>> student.save_pretrained("out")
         """
-        arguments = {name: value for name, value in locals().items() if name not in ("cls", "teacher")}
         pipeline = package_module("convert.pipeline")
         if pipeline is None:
             raise ImportError("Converting a teacher needs the hf-hybrid-gdn package: install it first.")
-        return pipeline.run_conversion(cls, teacher, pipeline.Options(**arguments))
+        options = pipeline.Options(
+            keep_heads=keep_heads,
+            keep=keep,
+            window=window,
+            calibration=calibration,
+            recipe=recipe,
+            init=init,
+            selection=selection,
+            readout=readout,
+            tokenizer=tokenizer,
+            seed=seed,
+            device=device,
+            output_device=output_device,
+            dtype=dtype,
+            revision=revision,
+            token=token,
+            workspace=workspace,
+            distributed=distributed,
+            progress=progress,
+        )
+        return pipeline.run_conversion(cls, teacher, options)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: object) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if (path := optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
             model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -291,9 +328,8 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
     def save_report(self, folder: Path) -> None:
         """Write the report and, where the package is installed, the model card."""
         if self.conversion_report is not None:
-            partial = folder / f".{REPORT_NAME}.partial"
-            partial.write_text(json.dumps(self.conversion_report, indent=1), encoding="utf-8")
-            partial.replace(folder / REPORT_NAME)
+            with staged(folder / REPORT_NAME) as file:
+                file.write_text(json.dumps(self.conversion_report, indent=1), encoding="utf-8")
         if (card := package_module("publish.card")) is not None:
             card.write_card(self, folder)
 
@@ -301,7 +337,7 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
         self,
         save_directory: str | os.PathLike,
         is_main_process: bool = True,
-        *args: Any,
+        *args: object,
         memory_only: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -337,8 +373,8 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
             )
 
     def push_to_hub(
-        self, repo_id: str, *, max_shard_size: int | str | None = None, memory_only: bool = False, **options: Any
-    ) -> Any:
+        self, repo_id: str, *, max_shard_size: int | str | None = None, memory_only: bool = False, **options: object
+    ) -> CommitInfo:
         """Upload what `save_pretrained` writes, in one commit. The other options are Transformers' own."""
         max_shard_size = max_shard_size or "50GB"
         if (hub := package_module("publish.hub")) is not None:
@@ -351,20 +387,19 @@ class HybridGDNForCausalLM(HybridGenerationMixin, HybridGDNPreTrainedModel):
         """The logits for the decoder's last hidden states, scaled and capped as the teacher's are."""
         return scale_logits(self.lm_head(hidden_states), self.config)
 
-    @accepts_objective
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | dict[str, Any] | None = None,
+        attention_mask: Tensor | Masks | None = None,
         position_ids: Tensor | None = None,
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> CausalLMOutputWithPast | MoeCausalLMOutputWithPast:
         # `can_return_tuple` would take this, but Accelerate strips the decorators along with its mixed precision.
         kwargs.pop("return_dict", None)
@@ -402,7 +437,9 @@ class HybridGDNForSequenceClassification(GenericForSequenceClassification, Hybri
     """A student with a head that scores a whole text, as a classifier or a reward model does.
 
     Example:
-        >>> AutoModelForSequenceClassification.from_pretrained("out", num_labels=3)  # doctest: +SKIP
+        >>> model = HybridGDNForSequenceClassification.from_pretrained("student", num_labels=3)
+        >>> model(torch.tensor([[1, 2, 3, 4]])).logits.shape
+        torch.Size([1, 3])
     """
 
     def __init__(self, config: HybridGDNConfig) -> None:
@@ -417,7 +454,9 @@ class HybridGDNForTokenClassification(GenericForTokenClassification, HybridGDNPr
     """A student with a head that scores each token.
 
     Example:
-        >>> AutoModelForTokenClassification.from_pretrained("out", num_labels=9)  # doctest: +SKIP
+        >>> model = HybridGDNForTokenClassification.from_pretrained("student", num_labels=9)
+        >>> model(torch.tensor([[1, 2, 3, 4]])).logits.shape
+        torch.Size([1, 4, 9])
     """
 
     def __init__(self, config: HybridGDNConfig) -> None:
@@ -438,9 +477,3 @@ def scale_logits(logits: Tensor, config: HybridGDNConfig) -> Tensor:
     if (divisor := getattr(teacher_config, "logits_scaling", None)) is not None:
         logits = logits / divisor
     return soft_capped(logits, getattr(teacher_config, "final_logit_softcapping", None))
-
-
-HybridGDNModel.register_for_auto_class("AutoModel")
-HybridGDNForCausalLM.register_for_auto_class("AutoModelForCausalLM")
-HybridGDNForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")
-HybridGDNForTokenClassification.register_for_auto_class("AutoModelForTokenClassification")

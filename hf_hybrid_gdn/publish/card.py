@@ -6,13 +6,16 @@ import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ..evaluate.record import recorded_evaluation
-from ..identity import weights_mark
-from ..markdown import text
+from ..convert.methods import method_of
+from ..evaluation.record import recorded_evaluation
+from ..model import HybridGDNForCausalLM
+from ..model.checkpoint.atomic import staged
+from ..model.checkpoint.files import Report
+from ..utils.identity import weights_mark
+from ..utils.markdown import text
 from . import card_text
 from .verdict import verdict
 
@@ -45,7 +48,7 @@ def for_repository(card: str, name: str, tags: Sequence[str]) -> str:
     return _sealed(card) if ours else card
 
 
-def _metadata(report: dict[str, Any]) -> ModelCardData:
+def _metadata(report: Report) -> ModelCardData:
     origin, name = report.get("teacher", {}), card_text.teacher_id(report)
     licence = {
         key: origin[key] for key in ("license", "license_name") if re.fullmatch(r"[\w.+-]+", origin.get(key, ""))
@@ -59,7 +62,7 @@ def _metadata(report: dict[str, Any]) -> ModelCardData:
     )
 
 
-def _draw(report: dict[str, Any], folder: Path) -> dict[str, str]:
+def _draw(report: Report, folder: Path) -> dict[str, str]:
     if all(layer["kept"] for layer in report.get("layers", [])):
         return {}
     from .plots import as_png, plots_for
@@ -67,20 +70,19 @@ def _draw(report: dict[str, Any], folder: Path) -> dict[str, str]:
     plots = plots_for(report)
     figures = json.dumps({key: report[key] for key in ("layers", "selection")})
     for name, (plot, _) in plots.items():
-        partial = folder / f".{name}.partial"
-        partial.write_bytes(as_png(plot, figures))
-        partial.replace(folder / name)
+        with staged(folder / name) as file:
+            file.write_bytes(as_png(plot, figures))
     return {name: caption for name, (_, caption) in plots.items()}
 
 
-def was_trained_further(model: Any) -> bool:
+def was_trained_further(model: HybridGDNForCausalLM) -> bool:
     report = model.conversion_report or {}
     if report.get("merged_adapter"):
         return True
     return report.get("weights") is not None and weights_mark(model) not in (None, report["weights"])
 
 
-def write_card(model: Any, folder: Path, export_caveats: Sequence[str] | None = None) -> None:
+def write_card(model: HybridGDNForCausalLM, folder: Path, export_caveats: Sequence[str] | None = None) -> None:
     """Write the card in `folder`, unless someone else's is there. With `export_caveats`, it is an export's card."""
     path, config, report = folder / CARD_NAME, model.config, model.conversion_report or {}
     if path.exists() and not is_ours(read_card(path)):
@@ -93,13 +95,12 @@ def write_card(model: Any, folder: Path, export_caveats: Sequence[str] | None = 
         summary=card_text.summary(config, report),
         trained_further=was_trained_further(model),
         verdict=[(label, text(sentence)) for label, sentence in verdict(model, evaluation)],
-        layer_map=card_text.layer_map(config),
+        layer_map=method_of(config).layer_map(config),
         exported=export_caveats is not None,
         results=evaluation and card_text.results(evaluation),
         own_text=report.get("evaluation", {}).get("text") == "given",
         making="layers" in report and card_text.making(config, report, _draw(report, folder)),
         limits=card_text.limits(config, report, export_caveats or ()),
     )
-    partial = folder / f".{CARD_NAME}.partial"
-    partial.write_text(_sealed(str(card)), encoding="utf-8")
-    partial.replace(path)
+    with staged(path) as file:
+        file.write_text(_sealed(str(card)), encoding="utf-8")

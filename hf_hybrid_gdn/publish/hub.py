@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from httpx2 import HTTPError
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from ..loading import find_tokenizer
-from ..model.memory_only import MEMORY_NAME
+from ..model import HybridGDNForCausalLM
+from ..model.checkpoint.memory_only import MEMORY_NAME
+from ..utils.loading import find_tokenizer
 from .card import CARD_NAME, for_repository, is_ours, read_card
 
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN."
@@ -42,6 +43,15 @@ def _remote_files(api: HfApi, repo_id: str, revision: str | None = None) -> list
         return []
 
 
+def _check_may_create(repo_id: str, user: dict) -> None:
+    """The client can tell only by creating it, and a repository that is left behind would ignore a later --private."""
+    owners = [user["name"], *(org["name"] for org in user.get("orgs", []))]
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise PermissionError(f"Cannot push to {repo_id}: your token may only read. {_LOG_IN}")
+    if repo_id.split("/")[0].lower() not in map(str.lower, owners):
+        raise PermissionError(f"Cannot push to {repo_id}: you may write only under {', '.join(owners)}.")
+
+
 def check_destination(repo_id: str, token: Token = None, overwrite: bool = False) -> str:
     """Refuse, without creating anything, a repository that a push would fail on. Returns its full name."""
     validate_repo_id(repo_id)
@@ -49,15 +59,11 @@ def check_destination(repo_id: str, token: Token = None, overwrite: bool = False
     with _explained(f"push to {repo_id}"):
         user = api.whoami()
         repo_id = repo_id if "/" in repo_id else f"{user['name']}/{repo_id}"
+        try:
+            api.auth_check(repo_id, write=True)
+        except RepositoryNotFoundError:
+            _check_may_create(repo_id, user)
         taken = any(map(_WEIGHTS.fullmatch, _remote_files(api, repo_id)))
-    owners = [user["name"], *(org["name"] for org in user.get("orgs", []) if org.get("roleInOrg") != "read")]
-    access = user.get("auth", {}).get("accessToken", {})
-    scopes = access.get("fineGrained", {}).get("scoped", [])
-    writes = any("write" in permission for scope in scopes for permission in scope.get("permissions", []))
-    if access.get("role") == "read" or (access.get("role") == "fineGrained" and not writes):
-        raise PermissionError(f"Cannot push to {repo_id}: your token may only read. {_LOG_IN}")
-    if repo_id.split("/")[0].lower() not in map(str.lower, owners):
-        raise PermissionError(f"Cannot push to {repo_id}: you may write only under {', '.join(owners)}.")
     if taken and not overwrite:
         raise FileExistsError(f"{repo_id} already holds a model. Choose another name, or pass --overwrite.")
     return repo_id
@@ -83,7 +89,7 @@ def upload(
     commit_description: str | None = None,
     tags: Sequence[str] | str | None = None,
     overwrite: bool = False,
-) -> Any:
+) -> CommitInfo:
     """Upload a saved student or an export. A card that was edited on the Hub is replaced only with `overwrite`."""
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json. Give the folder of a saved student.")
@@ -126,7 +132,9 @@ def upload(
         )
 
 
-def push_model(model: Any, repo_id: str, max_shard_size: int | str, memory_only: bool, **options: Any) -> Any:
+def push_model(
+    model: HybridGDNForCausalLM, repo_id: str, max_shard_size: int | str, memory_only: bool, **options: Any
+) -> CommitInfo:
     validate_repo_id(repo_id)
     with _explained(f"push to {repo_id}"):
         HfApi(token=options.get("token")).whoami()

@@ -5,14 +5,15 @@ import io
 import json
 import math
 from collections.abc import Callable
-from typing import Any
 
 from matplotlib.figure import Figure
+
+from ..model.checkpoint.files import Report
 
 _KEPT, _CONVERTED, _BEFORE = "#d95f02", "#1f78b4", "#aaaaaa"
 
 
-def layer_plot(report: dict[str, Any]) -> Figure:
+def layer_plot(report: Report) -> Figure:
     layers, scores = report["layers"], report["selection"]["scores"]
     figure = Figure(figsize=(7, 4.6 if scores else 2.8), layout="constrained")
     panels = figure.subplots(2 if scores else 1, sharex=True, squeeze=False)[:, 0]
@@ -34,7 +35,7 @@ def layer_plot(report: dict[str, Any]) -> Figure:
     return figure
 
 
-def head_plot(report: dict[str, Any]) -> Figure:
+def head_plot(report: Report) -> Figure:
     scores = report["selection"]["head_scores"]
     heads = len(next(filter(None, scores)))
     # Scores span orders of magnitude, and a head that is better off with the memory has a negative one.
@@ -50,7 +51,7 @@ def head_plot(report: dict[str, Any]) -> Figure:
     return figure
 
 
-def half_life_plot(report: dict[str, Any]) -> Figure:
+def half_life_plot(report: Report) -> Figure:
     heads = [
         (before, after, layer["index"])
         for layer in report["layers"]
@@ -68,14 +69,14 @@ def half_life_plot(report: dict[str, Any]) -> Figure:
 
 
 @functools.lru_cache(maxsize=32)
-def as_png(plot: Callable[[dict[str, Any]], Figure], report_json: str) -> bytes:
+def as_png(plot: Callable[[Report], Figure], report_json: str) -> bytes:
     """Drawing is slow, and each checkpoint of a training run has the same plots."""
     image = io.BytesIO()
     plot(json.loads(report_json)).savefig(image, format="png", dpi=100, metadata={"Software": None})
     return image.getvalue()
 
 
-def plots_for(report: dict[str, Any]) -> dict[str, tuple[Callable[[dict[str, Any]], Figure], str]]:
+def plots_for(report: Report) -> dict[str, tuple[Callable[[Report], Figure], str]]:
     """By file name, each plot that the report has the figures for, and its caption."""
     heads = {"heads.png": (head_plot, "What keeping each head is worth, with a dot on those that were kept")}
     return (heads if report["selection"].get("head_scores") else {}) | {

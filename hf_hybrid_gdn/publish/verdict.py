@@ -1,15 +1,14 @@
 """What a conversion saved and what it lost, in a few sentences. The closing summary and the card lead with them."""
 
-from typing import Any
-
 from ..convert.sizes import Sizes, break_even
-from ..evaluate import Evaluation
-from ..evaluate.results import Scores
-from ..evaluate.tasks import TASKS
-from ..quantities import format_bytes
+from ..evaluation import Evaluation
+from ..evaluation.results import Scores
+from ..evaluation.tasks import TASKS
+from ..model import HybridGDNForCausalLM
+from ..utils.quantities import format_bytes
 
 
-def _saved(model: Any) -> str:
+def _saved(model: HybridGDNForCausalLM) -> str:
     """From the configuration, so it needs no evaluation."""
     config = model.config
     student, teacher = Sizes.of(config, model.dtype), Sizes.of_teacher(config, model.dtype)
@@ -59,7 +58,7 @@ def _lost(evaluation: Evaluation | None, context: int) -> str:
     return " ".join(sentences)
 
 
-def verdict(model: Any, evaluation: Evaluation | None) -> list[tuple[str, str]]:
+def verdict(model: HybridGDNForCausalLM, evaluation: Evaluation | None) -> list[tuple[str, str]]:
     """Labelled sentences: "Saved", "Lost", and a "Warning" for each thing that has fallen badly."""
     warnings = [] if evaluation is None else evaluation.warnings
     lost = _lost(evaluation, model.config.max_position_embeddings)

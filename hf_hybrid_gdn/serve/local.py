@@ -6,7 +6,7 @@ import socket
 import torch
 from transformers.utils import is_serve_available
 
-from ..capacity import resolve_device, resolve_dtype
+from ..utils.capacity import resolve_device, resolve_dtype
 
 
 def _listen(host: str, port: int) -> socket.socket:

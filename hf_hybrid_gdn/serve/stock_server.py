@@ -1,30 +1,31 @@
 """Transformers' own server, with a loader that knows students. It needs the `serve` extra."""
 
 import socket
-from typing import Any
 
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 
-from ..loading import load_merged_student
+from ..utils.loading import load_merged_student
+from ..utils.templates import Tokenizer
 
 
 class StudentLoader(ModelLoader):
     """The stock loader finds only Transformers' own architectures. The server sends it to the model's process."""
 
-    def __init__(self, name: str, student: Any, stock: ModelLoader) -> None:
+    def __init__(self, name: str, student: PreTrainedModel, stock: ModelLoader) -> None:
         self.__dict__.update(vars(stock))
         self.name = name
         self.configs = student.config, student.generation_config
         self.tokenizer = student.teacher_tokenizer
 
-    def load_config(self, model_id: str) -> tuple[Any, Any]:
+    def load_config(self, model_id: str) -> tuple[PreTrainedConfig, GenerationConfig]:
         return self.configs
 
-    def load_processor(self, model_id: str) -> Any:
+    def load_processor(self, model_id: str) -> Tokenizer:
         return self.tokenizer
 
-    def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
+    def load_model_and_processor(self, model_id: str, on_progress: object = None) -> tuple[PreTrainedModel, Tokenizer]:
         return load_merged_student(self.name, dtype=self.dtype).to(self.device).eval(), self.tokenizer
 
 

@@ -3,14 +3,15 @@
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..model.layers.hooks import Keywords
 from .teacher import Block, Teacher
 
 MOST_ON_DEVICE = 2**30
+_SAMPLE_TOKENS = 4096
 
 
 @dataclass
@@ -32,12 +33,13 @@ class Capture:
         return self.block.index
 
     @property
-    def positions(self) -> dict[str, Any]:
+    def positions(self) -> Keywords:
         """What a GDN layer needs to be told beside these inputs."""
         return self.block.positions(self.inputs.shape[1])
 
-    def sample(self, tokens: int) -> Tensor:
-        """Training inputs in fp32: whole rows, about `tokens` in all."""
+    def sample(self, tokens: int = 0) -> Tensor:
+        """Training inputs in fp32: whole rows, enough for statistics, and about `tokens` if that is more."""
+        tokens = max(tokens, _SAMPLE_TOKENS)
         rows = self.inputs[self.held_out : self.held_out + max(tokens // self.inputs.shape[1], 1)]
         return rows.to(self.device).float()
 

@@ -2,13 +2,12 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..templates import opening_turns, prompt_ids
+from ..utils.templates import Tokenizer, opening_turns, prompt_ids
 from .sampling import continue_text, stop_tokens
 
 REQUESTS = (
@@ -33,7 +32,7 @@ _SHORTEST_PASSAGE, _REST = 340, 0.3
 _TEMPERATURE = 0.6
 
 
-def _prompt(tokenizer: Any, text: Tensor, start: int, length: int, rng: random.Random) -> list[int]:
+def _prompt(tokenizer: Tokenizer, text: Tensor, start: int, length: int, rng: random.Random) -> list[int]:
     longest = round(length * (1 - _REST))
     size = rng.randint(min(_SHORTEST_PASSAGE, longest), longest)
     passage = tokenizer.decode(text[start : start + size], skip_special_tokens=True)
@@ -42,13 +41,13 @@ def _prompt(tokenizer: Any, text: Tensor, start: int, length: int, rng: random.R
     return prompt_ids(tokenizer, [*(opening_turns(tokenizer) or []), {"role": "user", "content": content}])
 
 
-def can_chat(tokenizer: Any) -> bool:
+def can_chat(tokenizer: Tokenizer) -> bool:
     return opening_turns(tokenizer) is not None
 
 
 def sample_chats(
     model: PreTrainedModel,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     samples: Tensor,
     starts: Sequence[int],
     length: int,

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..loading import config_fields, explaining_config, load_whole
-from ..model.memory_only import load_stock_model, sees_images
+from ..model.checkpoint.memory_only import load_stock_model, sees_images
+from ..utils.loading import config_fields, explaining_config, load_whole
 
 Source: TypeAlias = str | os.PathLike | PreTrainedModel
 
@@ -36,7 +36,7 @@ def _check_whole(model_type: object, quantised: object) -> None:
         )
 
 
-def teacher_config(teacher: Source, **hub: Any) -> PreTrainedConfig:
+def teacher_config(teacher: Source, **hub: object) -> PreTrainedConfig:
     """The configuration of the whole checkpoint, found without reading any weights."""
     if isinstance(teacher, str | os.PathLike):
         fields = config_fields(teacher, **hub)
@@ -72,12 +72,14 @@ def parts_left_out(config: PreTrainedConfig) -> list[str]:
     warnings.warn(
         f"Only the text model of this {config.model_type} checkpoint is converted. The rest ({', '.join(parts)}) is "
         "left out, so the student takes text alone.",
-        stacklevel=4,
+        stacklevel=5,
     )
     return parts
 
 
-def load_language_model(name: str | os.PathLike, hub: dict[str, Any] | None = None, **options: Any) -> Any:
+def load_language_model(
+    name: str | os.PathLike, hub: dict[str, object] | None = None, **options: object
+) -> PreTrainedModel:
     """Any model that predicts text, with a plain message if it is missing or not whole."""
     return load_whole(load_stock_model, name, hub=hub or {}, **options)
 
@@ -87,7 +89,7 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def load_teacher(teacher: Source, **hub: Any) -> PreTrainedModel:
+def load_teacher(teacher: Source, **hub: object) -> PreTrainedModel:
     if isinstance(teacher, str | os.PathLike):
         teacher = load_language_model(teacher, hub | {"trust_remote_code": False})
     for name, parameter in teacher.named_parameters():

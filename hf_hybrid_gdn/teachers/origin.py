@@ -2,11 +2,13 @@
 
 import os
 import re
-from typing import Any
 
 import yaml
 from huggingface_hub import metadata_load
+from transformers import PreTrainedModel
 from transformers.utils.hub import cached_file, extract_commit_hash
+
+from ..model.checkpoint.files import Report
 
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
 
@@ -15,7 +17,7 @@ def is_repo_id(name: object) -> bool:
     return isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) is not None
 
 
-def _licence(name: str, hub: dict[str, Any]) -> dict[str, str]:
+def _licence(name: str, hub: dict[str, object]) -> dict[str, str]:
     try:
         card = metadata_load(cached_file(name, "README.md", **hub)) or {}
     except (OSError, ValueError, yaml.YAMLError):
@@ -23,7 +25,7 @@ def _licence(name: str, hub: dict[str, Any]) -> dict[str, str]:
     return {field: card[field] for field in _LICENCE_FIELDS if isinstance(card.get(field), str)}
 
 
-def teacher_origin(teacher: Any, hub: dict[str, Any]) -> dict[str, Any]:
+def teacher_origin(teacher: PreTrainedModel, hub: dict[str, object]) -> Report:
     """The teacher's Hub `id` and `commit`, each None for a local one, and the licence that its card states."""
     named = isinstance(teacher, str | os.PathLike)
     name = os.fspath(teacher) if named else teacher.name_or_path

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
-from ..model.attention import Heads, family_of, output_projection, undo_rope
-from ..model.blocks import use_stock_norms
-from ..model.configuration_hybrid_gdn import FULL, SLIDING, attention_types
-from ..model.window_attention import attention_scores
+from ..model.cache.layer_types import FULL, SLIDING, attention_types
+from ..model.layers.adoption import family_of, output_projection
+from ..model.ops.attention.reference import Heads, attention_scores, undo_rope
+from ..model.wrapper.norms import use_stock_norms
 from .loading import refusal
 from .teacher import Block, Teacher
 from .wrapping import hybrid_config
@@ -77,9 +77,9 @@ def _difference(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).square().mean().sqrt() / expected.std().clamp_min(1e-12))
 
 
-def _softmax(heads: Heads, span: int | None) -> Tensor:
+def _softmax(heads: Heads) -> Tensor:
     values = heads.value.repeat_interleave(heads.query.shape[1] // heads.value.shape[1], 1)
-    return (attention_scores(heads, slice(None), span).softmax(-1).to(values.dtype) @ values).transpose(1, 2)
+    return (attention_scores(heads, slice(None)).softmax(-1).to(values.dtype) @ values).transpose(1, 2)
 
 
 def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGDNConfig) -> str | None:
@@ -89,7 +89,7 @@ def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGD
     key_shape = config.num_key_value_heads, config.head_dim
     if shapes != [(config.num_attention_heads, config.head_dim), key_shape, key_shape]:
         return f"the heads of layer {block.index} do not have the shape that its configuration states"
-    found = block.attend_with(x, lambda heads: _softmax(heads, block.span))
+    found = block.attend_with(x, _softmax)
     if not _difference(found, expected) <= _tolerance(x):
         return f"the attention of layer {block.index} is not a plain causal softmax. It may have sinks or biases"
     return None
@@ -100,12 +100,12 @@ def _carries_rope(block: Block, x: Tensor) -> bool:
     rope, attention = block.positions(x.shape[1])["position_embeddings"], block.module.self_attn
     if rope is None or not hasattr(family_of(attention), "apply_rotary_pos_emb"):
         return False
-    heads, plain = block.tap(x), block.tap(x, rotated=False)
+    heads, unrotated = block.tap(x), block.tap(x, rotated=False)
     try:
         undone = undo_rope(heads, rope)
     except RuntimeError:  # the module gives that function only a part of each head
         return False
-    return _difference(undone.key, plain.key) < _difference(heads.key, plain.key)
+    return _difference(undone.key, unrotated.key) < _difference(heads.key, unrotated.key)
 
 
 @torch.no_grad()
@@ -143,7 +143,7 @@ def check_parity(model: PreTrainedModel) -> list[int]:
             model_type,
             f"with nothing converted, the student's logits would differ from the teacher's by {difference:.2g} of "
             f"their spread. {type(model).__name__} computes something beyond its family's decoder, head and logit "
-            "scale. If you have added hooks or changed its code, pass the plain model",
+            "scale. If you have added hooks or changed its code, pass the unchanged model",
         )
     if fault := next(filter(None, faults), None):
         raise refusal(model_type, fault)

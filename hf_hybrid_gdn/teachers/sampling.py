@@ -3,17 +3,17 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
-from ..capacity import device_memory
-from ..model.configuration_hybrid_gdn import FULL
-from ..model.replay import StepReplay, can_replay
-from ..templates import opening_turns, prompt_ids
+from ..model import HybridGDNConfig
+from ..model.cache.layer_types import FULL
+from ..model.cuda_graphs.steps import StepReplay, can_replay
+from ..utils.capacity import device_memory
+from ..utils.templates import Tokenizer, opening_turns, prompt_ids
 
 # Openings that lead a model into the main kinds of text. A random word fills the gap.
 _OPENINGS = (
@@ -58,7 +58,7 @@ class _ReservedLayer(DynamicLayer):
         super().__init__()
         self.capacity = capacity
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
         if not start:
             self.space = keys.new_empty(2, *keys.shape[:2], self.capacity, keys.shape[3])
@@ -67,7 +67,7 @@ class _ReservedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def _prompts(tokenizer: Any, config: Any, generator: torch.Generator) -> list[list[int]]:
+def _prompts(tokenizer: Tokenizer, config: HybridGDNConfig, generator: torch.Generator) -> list[list[int]]:
     """Varied openings, some of them chat turns; single random tokens if there is no tokenizer."""
     ids = torch.randint(config.vocab_size, (8 * _PROMPTS, 1), generator=generator)
     if tokenizer is None:
@@ -114,7 +114,7 @@ def _decoder(model: PreTrainedModel, length: int) -> Callable[[Tensor, int], Ten
     return lambda ids, start: model(ids, cache=cache, **options).logits[:, 0]
 
 
-def stop_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
+def stop_tokens(model: PreTrainedModel, tokenizer: Tokenizer) -> list[int]:
     """The tokens that end an answer."""
     stated = model.generation_config.eos_token_id
     tokens = [*(stated if isinstance(stated, list) else [stated]), getattr(tokenizer, "eos_token_id", None)]
@@ -123,7 +123,7 @@ def stop_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
 
 def sample_text(
     model: PreTrainedModel,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     rows: int,
     length: int,
     generator: torch.Generator,

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..model import HybridGDNConfig
-from ..model.attention import Heads, Rope
-from ..model.blocks import MixerCall
-from ..model.configuration_hybrid_gdn import SLIDING
-from ..model.memory_only import text_weights
+from ..model.cache.layer_types import SLIDING
+from ..model.checkpoint.memory_only import text_weights
+from ..model.layers.hooks import Keywords
 from ..model.modeling_hybrid_gdn import scale_logits
-from .wrapping import assemble, convertible_layers, hybrid_config, placed
+from ..model.ops.attention.reference import Heads
+from ..model.ops.rotation import Rope
+from ..model.wrapper.blocks import MixerCall
+from .wrapping import Module, assemble, full_attention_layers, hybrid_config, placed
 
 _POSITIONS = ("position_embeddings", "position_ids")
 
@@ -26,22 +28,22 @@ class Block:
     """One of the teacher's blocks on the device, for rows that start at position 0 and have no pads.
 
     Attributes:
-        span: How many tokens its attention sees; None for all of them.
+        slides: Whether its attention sees only a window.
         arguments: What the decoder passes to it beside the hidden states, for rows of a given length.
     """
 
     index: int
     module: Any
-    span: int | None
-    arguments: Callable[[int], dict[str, Any]]
+    slides: bool
+    arguments: Callable[[int], Keywords]
 
-    def positions(self, length: int) -> dict[str, Any]:
+    def positions(self, length: int) -> Keywords:
         """The arguments that tell an attention module, or a GDN layer in its place, where the tokens are."""
         return {name: self.arguments(length).get(name) for name in _POSITIONS}
 
     def at(self, positions: Tensor, rotation: Rope) -> "Block":
         """The same block for rows at `positions` [T]. `rotation` is its entry in `Teacher.rotations`."""
-        moved: dict[str, Any] = {"position_ids": positions[None]}
+        moved: Keywords = {"position_ids": positions[None]}
         if rotation is not None:
             moved["position_embeddings"] = rotation[0][:, positions], rotation[1][:, positions]
         return dataclasses.replace(self, arguments=lambda length: self.arguments(length) | moved)
@@ -59,7 +61,7 @@ class Block:
         """Its attention's input, its attention's output, and its own output."""
         seen: list[Tensor] = []
 
-        def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: tuple[Tensor, Any]) -> None:
+        def note(_: nn.Module, args: tuple[Tensor, ...], kwargs: Keywords, output: tuple[Tensor, object]) -> None:
             seen.extend([args[0] if args else kwargs["hidden_states"], output[0]])
 
         with self.module.self_attn.register_forward_hook(note, with_kwargs=True):
@@ -135,7 +137,7 @@ class Teacher:
         self.config = hybrid_config(self.source_config)
         self.model = assemble(self.config, self.weights, {})
         self.model.generation_config = model.generation_config
-        self.convertible = convertible_layers(self.config)
+        self.convertible = full_attention_layers(self.config)
 
         fast_in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.device = device
@@ -147,7 +149,7 @@ class Teacher:
         """The size of the whole teacher on the device."""
         return self.dtype.itemsize * sum(parameter.numel() for parameter in self.model.parameters())
 
-    def place(self, module: Any) -> Any:
+    def place(self, module: Module) -> Module:
         return placed(module, self.device, self.dtype)
 
     def on_device(self) -> "Teacher":
@@ -190,10 +192,9 @@ class Teacher:
         return embedding(ids.to(embedding.weight.device)).to(self.device, self.dtype) * factor
 
     def block(self, index: int) -> Block:
-        assert self.config.layer_types is not None
-        span = self.config.sliding_window if self.config.layer_types[index] == SLIDING else None
+        slides = self.config.layer_types[index] == SLIDING
         module = self.place(self.model.model.layers[index])
-        return Block(index, module, span, lambda length: self._recorded(length)[index].kwargs)
+        return Block(index, module, slides, lambda length: self._recorded(length)[index].kwargs)
 
     def blocks(self) -> list[Block]:
         return [self.block(index) for index in range(self.config.num_hidden_layers)]

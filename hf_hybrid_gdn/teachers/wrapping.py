@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
-from ..model.configuration_hybrid_gdn import FULL, HYBRID, LINEAR, SLIDING, attention_types
-from ..model.mixer import FullPrecision
-from ..model.version_1 import FAMILIES
+from ..model.cache.layer_types import FULL, HYBRID, LINEAR, SLIDING, attention_types
+from ..model.layers.modules import FullPrecision
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -25,19 +24,11 @@ def full_attention_layers(config: HybridGDNConfig) -> list[int]:
     return [index for index, kind in enumerate(kinds) if kind != SLIDING or slides_in_name_only]
 
 
-def convertible_layers(config: HybridGDNConfig) -> list[int]:
-    """The teacher's layers that `keep` chooses among."""
-    # The first release converted the sliding layers of its families too, and programs rely on that.
-    if config.teacher_model_type in FAMILIES:
-        return list(range(config.num_hidden_layers))
-    return full_attention_layers(config)
-
-
 def hybrid_config(
     teacher: PreTrainedConfig,
     converted: Collection[int] = (),
     kept_heads: list[list[int]] | None = None,
-    **options: Any,
+    **options: object,
 ) -> HybridGDNConfig:
     """The configuration of a student whose layers `converted` have GDN. With none, it is the teacher in our wrapper."""
     text_config = teacher.get_text_config()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.fused import triton_runs
-from ..model.recurrence import widened
+from ..model.ops.backends import triton_runs
+from ..model.ops.precision import upcast
 
 LOGITS_AT_ONCE = {"cuda": 2**27, "cpu": 2**25}
 Head = Callable[[Tensor], Tensor]
@@ -23,7 +23,7 @@ class Divergence:
     cross_entropy_weight: float = 0.0
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
-        precision = widened(logits[:0]).dtype
+        precision = upcast(logits[:0]).dtype
         softened = logits if self.temperature == 1 else logits.to(precision) / self.temperature
         return softened.log_softmax(-1, dtype=precision)
 
@@ -52,10 +52,10 @@ class Divergence:
             gradient.mul_((1 - weight) * heat)
         if weight:
             assert labels is not None
-            plain = logits.log_softmax(-1, dtype=gradient.dtype)
+            log_probabilities = logits.log_softmax(-1, dtype=gradient.dtype)
             rows = torch.arange(len(labels), device=labels.device)
-            loss = loss - weight * plain[rows, labels].sum()
-            gradient.add_(plain.exp_(), alpha=weight)[rows, labels] -= weight
+            loss = loss - weight * log_probabilities[rows, labels].sum()
+            gradient.add_(log_probabilities.exp_(), alpha=weight)[rows, labels] -= weight
         return loss, kl, gradient
 
 
@@ -98,8 +98,8 @@ def chunked_loss(
     Each chunk's gradient is taken at once, so no logits are kept for the backward pass and none are made twice.
     """
     learning = torch.is_grad_enabled() and (hidden.requires_grad or len(parameters) > 0)
-    totals = widened(hidden.new_zeros(2))
-    gradients = [widened(torch.zeros_like(x)) for x in (hidden, *parameters)] if learning else []
+    totals = upcast(hidden.new_zeros(2))
+    gradients = [upcast(torch.zeros_like(x)) for x in (hidden, *parameters)] if learning else []
     for rows, teacher_logits in logit_chunks(teacher_head, teacher_hidden):
         own = hidden[rows].detach().requires_grad_(learning)
         logits = head(own)
@@ -125,7 +125,7 @@ def mean_kl(head: Head, hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
 @torch.no_grad()
 def mean_kl_of_each(head: Head, variants: Sequence[Tensor], teacher_hidden: Tensor) -> Tensor:
     """`mean_kl` for several students, without gradients. The teacher's logits are made once."""
-    totals = widened(teacher_hidden.new_zeros(len(variants)))
+    totals = upcast(teacher_hidden.new_zeros(len(variants)))
     for rows, teacher_logits in logit_chunks(head, teacher_hidden.flatten(0, 1)):
         for total, hidden in zip(totals, variants, strict=True):
             total += Divergence().terms(head(hidden.flatten(0, 1)[rows]), teacher_logits, None)[1]

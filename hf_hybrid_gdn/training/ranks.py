@@ -35,7 +35,7 @@ class Ranks:
         """The items that fall to this rank: item i goes to rank i modulo their number."""
         return list(items[self.rank :: self.size])
 
-    def broadcast(self, value: Any, owner: int = 0) -> Any:
+    def broadcast(self, value: object, owner: int = 0) -> Any:
         """The `value` of rank `owner`, counted modulo the number of ranks."""
         box = [value]
         if self.group is not None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..model.mixer import RecurrentMixer, Role
+from ..model.layers.mixer import Mixer, Role
 
 # An Adam step moves every weight of a row at once, so its effect grows with the row's width.
 _REFERENCE_WIDTH = 576
@@ -24,7 +24,7 @@ def narrowing(width: int) -> float:
     return min(math.sqrt(_REFERENCE_WIDTH / width), 1.0)
 
 
-def paper_rates(mixer: RecurrentMixer, projection_rate: float, gate_rate: float) -> dict[str, float]:
+def paper_rates(mixer: Mixer, projection_rate: float, gate_rate: float) -> dict[str, float]:
     """Absolute rates. The output projection, the norms and the convolution stay frozen."""
     rates = {Role.INPUT_PROJECTION: projection_rate} | dict.fromkeys(
         (Role.GATE, Role.GATE_BIAS, Role.HEAD_MAP), gate_rate
@@ -33,7 +33,7 @@ def paper_rates(mixer: RecurrentMixer, projection_rate: float, gate_rate: float)
 
 
 def relative_rates(
-    mixer: RecurrentMixer,
+    mixer: Mixer,
     x: Tensor,
     projection_rate: float,
     gate_rate: float,
@@ -41,7 +41,7 @@ def relative_rates(
 ) -> dict[str, float]:
     """Rates in proportion to each tensor's scale on inputs like `x`, so that rescaling a teacher changes nothing.
 
-    `weights` are the mixer's parameters by their plain names, if an adapter has renamed them.
+    `weights` are the mixer's parameters by their original names, if an adapter has renamed them.
     """
     width = x.shape[-1]
     # The size of the weights that turn the input into outputs of size 1.

@@ -1,7 +1,6 @@
 """Keeps the finished results of a conversion on disk, so that a stopped one can go on."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..model.checkpoint.atomic import staged
 from .ranks import Ranks
 
 
@@ -49,10 +49,8 @@ class Workspace:
     def save(self, name: str, result: Result) -> None:
         if self.folder is None:
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
-        partial = self.folder / f"{name}.{os.getpid()}.partial"
         try:
-            save_file(result.tensors, partial, {"facts": json.dumps(result.facts)})
+            with staged(self.folder / f"{name}.safetensors") as file:
+                save_file(result.tensors, file, {"facts": json.dumps(result.facts)})
         except SafetensorError as error:
             raise OSError(f"Cannot write in {self.folder} ({error}). Free some space, and run this again.") from None
-        partial.replace(self.folder / f"{name}.safetensors")

@@ -12,13 +12,14 @@ import torch
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, plan
 from hf_hybrid_gdn.convert import stages
 from hf_hybrid_gdn.convert.end_to_end import EndToEnd
-from hf_hybrid_gdn.convert.head_text import write_head_text
+from hf_hybrid_gdn.convert.methods import headwise
 from hf_hybrid_gdn.convert.select import heads
 from hf_hybrid_gdn.convert.start.memory import far_attention
+from hf_hybrid_gdn.convert.text.long_rows import write_head_text
 from hf_hybrid_gdn.data.lookups import FORMS
-from hf_hybrid_gdn.evaluate.measures import text_scores
-from hf_hybrid_gdn.evaluate.prompts import built_in_chats
-from hf_hybrid_gdn.evaluate.tasks import TASKS, probes
+from hf_hybrid_gdn.evaluation.measures import text_scores
+from hf_hybrid_gdn.evaluation.prompts import built_in_chats
+from hf_hybrid_gdn.evaluation.tasks import TASKS, probes
 from hf_hybrid_gdn.teachers.chats import REQUESTS
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny
@@ -138,7 +139,7 @@ def written(recipe):
     teacher = Teacher(tiny.teacher(num_hidden_layers=1, max_position_embeddings=1024), CPU)
     recipe = dataclasses.replace(recipe, sequence_length=1024, tokens=6144, held_out_tokens=1024)
     text = write_head_text(teacher.model, tiny.tokenizer(), recipe, torch.Generator().manual_seed(0), False)
-    return tiny.tokenizer().batch_decode(text.plain)
+    return tiny.tokenizer().batch_decode(text.ids)
 
 
 @pytest.mark.parametrize("name", ["quick_heads", "standard_heads"])
@@ -159,12 +160,12 @@ def test_a_teacher_that_would_stop_at_once_is_made_to_go_on():
     recipe = dataclasses.replace(RECIPE, sequence_length=64)
     text = write_head_text(teacher.model, None, recipe, torch.Generator().manual_seed(0), False)
     # With no tokenizer a sample opens with a random token, which may be one of them.
-    assert torch.isin(text.plain, torch.tensor(stops)).float().mean() < 1 / 64
+    assert torch.isin(text.ids, torch.tensor(stops)).float().mean() < 1 / 64
 
 
 def test_a_conversion_trains_on_that_text_and_plants_look_ups_in_given_text(monkeypatch):
     tokenizer, recipe = tiny.tokenizer(), Recipe(steps=1, sequence_length=512, ranking_steps=4, repeats=0, chat_share=1)
-    monkeypatch.setattr(stages, "choose_heads", spy := mock.Mock(wraps=stages.choose_heads))
+    monkeypatch.setattr(headwise, "choose_heads", spy := mock.Mock(wraps=headwise.choose_heads))
     for calibration in (None, ["Some plain text. " * 400]):
         convert(tiny.teacher(num_hidden_layers=2), recipe=recipe, tokenizer=tokenizer, calibration=calibration)
         rows = tokenizer.batch_decode(spy.call_args.args[1])
@@ -188,9 +189,9 @@ def test_a_workspace_serves_a_stopped_run_and_another_budget(tmp_path, monkeypat
     expected = convert(**options)
     with mock.patch.object(stages, "polish", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         convert(workspace=tmp_path, **options)
-    monkeypatch.delattr(stages, "write_head_text")
+    monkeypatch.delattr(headwise, "write_head_text")
     assert convert(workspace=tmp_path, keep_heads=0.5, **options).conversion_report["resumed_layers"] == [0, 1, 2, 3]
-    monkeypatch.delattr(stages, "choose_heads")
+    monkeypatch.delattr(headwise, "choose_heads")
     tiny.close(convert(workspace=tmp_path, **options).state_dict(), expected.state_dict(), 0)
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
 from hf_hybrid_gdn.convert.align import alignment, polish
-from hf_hybrid_gdn.evaluate.measures import text_scores
+from hf_hybrid_gdn.evaluation.measures import text_scores
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
 

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import stages
-from hf_hybrid_gdn.convert.align import layers
+from hf_hybrid_gdn.convert.methods import choose_method, pure
 from tests import tiny
 
 RECIPE = Recipe(steps=4, batch_size=2, sequence_length=48, held_out_tokens=96, polish_steps=3, polish_length=96)
@@ -16,18 +15,22 @@ def convert(teacher=None, **options):
 
 
 def test_a_stopped_conversion_goes_on_to_the_same_student(tmp_path, window, monkeypatch):
-    expected, start_layer, started = convert(window=window), layers.start_layer, []
+    expected, start_mixer, started = (
+        convert(window=window),
+        type(method := choose_method(None, None, window)).start_mixer,
+        [],
+    )
 
-    def stop_once(config, layer, *arguments):
+    def stop_once(self, job, layer, generator):
         started.append(layer.index)
         if len(started) == 3:
             raise KeyboardInterrupt
-        return start_layer(config, layer, *arguments)
+        return start_mixer(self, job, layer, generator)
 
-    monkeypatch.setattr(layers, "start_layer", stop_once)
+    monkeypatch.setattr(type(method), "start_mixer", stop_once)
     with pytest.raises(KeyboardInterrupt):
         convert(window=window, workspace=tmp_path)
-    monkeypatch.delattr(stages, "write_calibration")
+    monkeypatch.delattr(pure, "write_calibration")
     student = convert(window=window, workspace=tmp_path)
     assert started == [0, 1, 2, 2, 3] and student.conversion_report["resumed_layers"] == [0, 1]
     tiny.close(student.state_dict(), expected.state_dict(), 0)

@@ -7,8 +7,8 @@ import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import pipeline, stages
-from hf_hybrid_gdn.convert.align import layers
+from hf_hybrid_gdn.convert import layerwise, pipeline, stages
+from hf_hybrid_gdn.convert.methods import pure
 from hf_hybrid_gdn.teachers import capture
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
@@ -33,17 +33,17 @@ def test_spilled_activations(monkeypatch, window, recipe):
 
 def test_layers_on_threads(monkeypatch):
     expected = convert().state_dict()
-    monkeypatch.setattr(layers, "_layers_at_once", lambda *_: 3)
+    monkeypatch.setattr(layerwise, "_layers_at_once", lambda *_: 3)
     tiny.close(convert().state_dict(), expected, 0)
 
 
 def test_threads_are_shared_evenly_and_given_back(monkeypatch):
-    monkeypatch.setattr(layers, "_THREADED_WIDTH", 0)
+    monkeypatch.setattr(layerwise, "_THREADED_WIDTH", 0)
     teacher = Teacher(tiny.teacher(), torch.device("cpu"))
     try:
         for threads, expected in ((1, 1), (7, 1), (16, 4), (2, 2)):
             torch.set_num_threads(threads)
-            assert layers._layers_at_once(teacher, tiny.tokens(4, 8), RECIPE) == expected
+            assert layerwise._layers_at_once(teacher, tiny.tokens(4, 8), RECIPE) == expected
         convert(keep=[0])
         assert torch.get_num_threads() == 2
     finally:
@@ -100,7 +100,7 @@ def no_room(*args, **options):
     ],
 )
 def test_running_out_of_memory_names_the_setting(monkeypatch, step, setting):
-    monkeypatch.setattr(stages, step, no_room)
+    monkeypatch.setattr(stages if hasattr(stages, step) else pure, step, no_room)
     with pytest.raises(torch.OutOfMemoryError, match=f"`{setting}`") as caught:
         convert(calibration=None, recipe=dataclasses.replace(RECIPE, polish_steps=1))
     assert should_reduce_batch_size(caught.value)

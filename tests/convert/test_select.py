@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert import stages
-from hf_hybrid_gdn.convert.options import kept_count
-from hf_hybrid_gdn.convert.select.layers import evenly_spaced, score_layers
+from hf_hybrid_gdn.convert.methods import pure
+from hf_hybrid_gdn.convert.methods.pure import kept_count
+from hf_hybrid_gdn.convert.select.layers import score_layers
+from hf_hybrid_gdn.convert.select.selection import evenly_spaced
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from hf_hybrid_gdn.teachers.wrapping import assemble, hybrid_config
 from tests import tiny
@@ -36,8 +37,8 @@ def test_scores_equal_those_of_whole_models_built_one_by_one(policy, window):
         tiny.teacher("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=2),
         tiny.tokens(2, 40),
     )
-    donor = tiny.hybrid("GGGG", window=window, teacher_model_type="qwen2")
-    mixers = {i: block.linear_attn for i, block in enumerate(donor.model.layers)}
+    donor = tiny.hybrid("GGGG", window=window, family="qwen2")
+    mixers = {i: block.linear_attn for i, block in enumerate(donor.model.layers[:2])}
 
     def kl(kept):
         used = {i: mixer for i, mixer in mixers.items() if i not in kept}
@@ -56,7 +57,7 @@ def test_scores_equal_those_of_whole_models_built_one_by_one(policy, window):
         "ga_s2": lambda i: kl([]) - kl([i]),
     }
     scores = score_layers(policy, Teacher(teacher, torch.device("cpu")), mixers, ids, lambda _: None)
-    assert scores == pytest.approx([oracle[policy](i) for i in range(4)], abs=1e-4)
+    assert scores == pytest.approx([oracle[policy](i) for i in (0, 1)] + [None, None], abs=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"selection": "ppl"}, {"selection": "ga_s2"}])
@@ -79,8 +80,8 @@ def test_layers_are_ranked_on_text_that_only_recall_predicts(monkeypatch):
         halves = [[set(map(tuple, half.unfold(0, 5, 1).tolist())) for half in row.chunk(2)] for row in rows]
         return [len(first & second) for first, second in halves]
 
-    spy = mock.Mock(wraps=stages.score_layers)
-    monkeypatch.setattr(stages, "score_layers", spy)
+    spy = mock.Mock(wraps=pure.score_layers)
+    monkeypatch.setattr(pure, "score_layers", spy)
     text = tiny.tokens(40, 64)
     HybridGDNForCausalLM.from_teacher(tiny.teacher(), recipe=RECIPE, calibration=text)
     probes = spy.call_args.args[3]

@@ -38,16 +38,16 @@ def test_output_gate_scale():
     assert taylor.output_gate_scale(torch.tensor([3.0, -3.0]), torch.ones(2)) == pytest.approx(0.03 / 0.7310586)
 
 
-@pytest.mark.parametrize(("family", "span"), [("llama", None), ("qwen2", None), ("qwen3", None), ("mistral", 20)])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral"])
 @torch.no_grad()
-def test_statistics_equal_those_of_the_teachers_own_attention_weights(family, span):
-    teacher, ids = tiny.teacher(family, sliding_window=span), tiny.tokens(2, 300)
+def test_statistics_equal_those_of_the_teachers_own_attention_weights(family):
+    teacher, ids = tiny.teacher(family, sliding_window=None), tiny.tokens(2, 300)
     teacher.set_attn_implementation("eager")
     block, seen = teacher.model.layers[0], []
     block.self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     weights = teacher(ids, output_attentions=True).attentions[0]
     x, positions = block.input_layernorm(teacher.model.embed_tokens(ids)), torch.arange(300)
-    heads = head_statistics(Teacher(teacher, torch.device("cpu")).block(0).tap(x), span)
+    heads = head_statistics(Teacher(teacher, torch.device("cpu")).block(0).tap(x))
     tiny.close(heads.distance, (weights * (positions[:, None] - positions)).sum(-1).mean((0, 2)))
     tiny.close(heads.entropy, torch.special.entr(weights).sum(-1).mean((0, 2)))
     tiny.close(heads.context.flatten(2), seen[0])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, TextSource
-from hf_hybrid_gdn.convert.calibration import read_calibration
+from hf_hybrid_gdn.convert.text.calibration import read_calibration
 from hf_hybrid_gdn.data.sources import read_tokens
 from tests import tiny
 
@@ -101,5 +101,5 @@ def test_a_little_text_is_used_with_a_warning(teacher_folder):
 def test_held_out_rows_are_never_trained_on():
     ids, generator = torch.arange(260).view(13, 20), torch.Generator().manual_seed(0)
     text = read_calibration(ids, None, tiny.teacher().config, Recipe(steps=4, sequence_length=20, repeats=0), generator)
-    held_out = text.plain[: text.held_out]
+    held_out = text.ids[: text.held_out]
     assert held_out.numel() and not torch.isin(text.long_rows(30, 2, generator), held_out).any()

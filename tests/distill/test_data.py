@@ -66,7 +66,7 @@ def test_an_endless_stream_trains_for_its_budget(tmp_path):
 def test_the_teacher_writes_its_share(tmp_path):
     trainer = runs.trainer(runs.student(), tmp_path, ["a" * 999], max_steps=2, sequence_length=32, teacher_share=0.25)
     trainer.train()
-    assert trainer.train_dataset.written.plain.shape == (2, 32)
+    assert trainer.train_dataset.written.ids.shape == (2, 32)
     rows = itertools.islice(trainer.train_dataset, 8)
     assert [len(row["input_ids"].unique()) > 2 for row in rows] == [False, False, False, True] * 2
 

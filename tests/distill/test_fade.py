@@ -6,14 +6,14 @@ from typer.testing import CliRunner
 
 from hf_hybrid_gdn import FadeReadout, Recipe, export
 from hf_hybrid_gdn.cli import app
-from hf_hybrid_gdn.model import recurrence
+from hf_hybrid_gdn.model.ops.gated_delta_rule import chunked
 from tests import tiny
 from tests.distill import runs
 
 
 def test_alignment_fits_the_read_that_was_asked_for(window, monkeypatch):
-    reads, read = [], recurrence.orthogonal_read
-    monkeypatch.setattr(recurrence, "orthogonal_read", lambda *x: reads.append(x[1].requires_grad) or read(*x))
+    reads, read = [], chunked.orthogonal_read
+    monkeypatch.setattr(chunked, "orthogonal_read", lambda *x: reads.append(x[1].requires_grad) or read(*x))
     recipe = Recipe(steps=15, batch_size=4, sequence_length=64, polish_steps=4, polish_length=64)
     options = {"recipe": recipe, "calibration": tiny.tokens(64, 64), "readout": "orthogonal"}
     started, aligned = (runs.student(window, init=init, **options) for init in ("copy", "taylor"))

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from hf_hybrid_gdn import lora_config
-from hf_hybrid_gdn.model.mixer import FullPrecision
+from hf_hybrid_gdn.model.layers.modules import FullPrecision
 from tests import tiny
 from tests.distill import runs
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, lora_config
 from hf_hybrid_gdn.cli import app
-from hf_hybrid_gdn.convert.align import layers
+from hf_hybrid_gdn.convert.methods.pure import PureLayers
 from tests import tiny
 from tests.distill import runs
 
@@ -69,7 +69,7 @@ def command(*arguments):
 
 def main(out):
     rank = os.environ["RANK"]
-    with mock.patch.object(layers, "start_layer", wraps=layers.start_layer) as start:
+    with mock.patch.object(PureLayers, "start_mixer", autospec=True, side_effect=PureLayers.start_mixer) as start:
         save_model(convert(), out / f"converted-{rank}.safetensors")
     (out / f"layers-{rank}").write_text(" ".join(str(call.args[1].index) for call in start.call_args_list))
     save_model(convert(**HEADS), out / f"heads-{rank}.safetensors")

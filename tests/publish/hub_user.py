@@ -51,6 +51,7 @@ for label, options in {
     "no token": ("me/new",),
     "wrong token": ("me/new", "--token", "hf_wrong"),
     "read token": ("me/new", "--token", READER),
+    "no right": ("me/pushed", "--token", READER, "--overwrite"),
     "other owner": ("them/new", "--token", WRITER),
     "bad name": ("me/new model", "--token", WRITER),
     "taken": ("pushed", "--token", WRITER),

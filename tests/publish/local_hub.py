@@ -61,10 +61,12 @@ class Handler(BaseHTTPRequestHandler):
                 hub.commit(repo, {})
             return self.reply({"url": f"{hub.url}/{repo}"}, 409 if exists else 200)
 
-        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)(?:/(.*))?)?", path)
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)(?:/(.*))?)?", path)
         if route is None or route[1] not in hub.refs:
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         repo, action, revision, name = route.groups()
+        if action == "auth-check":
+            return self.reply({}, 200 if token == WRITER else 403)
         if (sha := hub.refs[repo].get(revision or "main")) is None:
             return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         files = dict(hub.commits[sha])

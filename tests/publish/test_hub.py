@@ -111,6 +111,7 @@ def test_a_failed_upload_leaves_the_student_whole(world):
         ("no token", "hf auth login"),
         ("wrong token", "refused your token"),
         ("read token", "may only read"),
+        ("no right", "refused your token"),
         ("other owner", "only under me, team"),
         ("bad name", "alphanumeric"),
         ("taken", "me/pushed already holds a model"),

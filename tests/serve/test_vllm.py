@@ -39,12 +39,12 @@ def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_
     assert worst_error(student, [*results, again]) < TOLERANCE
 
 
-@pytest.mark.skipif(not engine.ON_GPU, reason="needs a CUDA device")
+@pytest.mark.gpu
 def test_a_large_batch_equals_transformers(tmp_path):
-    from hf_hybrid_gdn.model import sliding_step_kernel
+    from hf_hybrid_gdn.model.ops.sliding import step_kernel
 
     student, folder = saved_student(tmp_path)
-    spying = mock.patch.object(sliding_step_kernel, "batched_step", wraps=sliding_step_kernel.batched_step)
+    spying = mock.patch.object(step_kernel, "batched_step", wraps=step_kernel.batched_step)
     with spying as batched_step, running(folder, max_num_seqs=40) as llm:
         results = llm.generate(prompts(*range(1, 38)), greedy(30))
     assert batched_step.called

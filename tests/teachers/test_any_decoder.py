@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate, export
 from hf_hybrid_gdn.convert import stages
 from hf_hybrid_gdn.convert.start.projections import folded_projections
-from hf_hybrid_gdn.model.blocks import RMSNorm
+from hf_hybrid_gdn.model.wrapper.norms import RMSNorm
 from hf_hybrid_gdn.teachers.parity import check_parity
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny

@@ -32,11 +32,17 @@ def test_keeping_every_layer_equals_the_teacher(tmp_path, family, options, atten
     assert student.generate(ids, max_new_tokens=8).equal(teacher.generate(ids, max_new_tokens=8))
 
 
-@pytest.mark.parametrize(("family", "options"), TEACHERS)
+def test_a_teacher_whose_layers_all_slide_is_refused():
+    with pytest.raises(ValueError, match="all its layers slide"):
+        HybridGDNForCausalLM.from_teacher(tiny.teacher("mistral", sliding_window=9), keep=0.25)
+
+
+@pytest.mark.parametrize(("family", "options"), [case for case in TEACHERS if case[1] != {"sliding_window": 9}])
 def test_every_family_converts_on_its_own_text(family, options, window):
     recipe = Recipe(steps=15, sequence_length=32, batch_size=8, held_out_tokens=256)
     student = HybridGDNForCausalLM.from_teacher(tiny.teacher(family, **options), recipe=recipe, window=window)
-    assert len(student.config.kept_layers) == 1
+    assert student.config.layer_types.count("full_attention") == 1
+    assert student.config.layer_types.count("sliding_attention") == (2 if options.get("sliding_window") else 0)
     layers = student.conversion_report["layers"]
     assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)
     assert student.generate(tiny.tokens(1, 12), max_new_tokens=3).shape == (1, 15)

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...model.checkpoint.files import Report
+from ...model.layers.mixer import Mixer
 from ...teachers.capture import Capture, rows_per_pass
 from ...training.rates import by_parameter, paper_rates, relative_rates, rms
 from ...training.stepping import Stepper, batch_order, check_steps, sharing_cores, warm_up_then_decay
 from ..end_to_end import stand_in
 from ..recipe import Recipe
-from ..start.layer import STATISTICS_TOKENS, Mixer
-from .condition import condition
 
 _CHECKS = 4
 
@@ -34,9 +33,20 @@ def _snapshot(mixer: Mixer) -> dict[str, Tensor]:
 
 
 class Alignment:
-    """Trains one layer in place, and sees to it that it ends no worse on held-out text than it has been."""
+    """Trains one layer in place, and sees to it that it ends no worse on held-out text than it has been.
 
-    def __init__(self, mixer: Mixer, layer: Capture, recipe: Recipe, generator: torch.Generator) -> None:
+    Args:
+        condition: Moves the mixer to where a short run goes furthest. The paper's recipe goes without.
+    """
+
+    def __init__(
+        self,
+        mixer: Mixer,
+        layer: Capture,
+        recipe: Recipe,
+        generator: torch.Generator,
+        condition: Callable[[Mixer, Capture], None],
+    ) -> None:
         self.mixer = mixer
         self.layer = layer
         self.paper = recipe.paper
@@ -56,8 +66,8 @@ class Alignment:
             rates = by_parameter(mixer, self.rates)
             self.stepper = Stepper(self._loss, rates, order, torch.ones(recipe.steps), (0.9, 0.999), 0.01)
         else:
-            x = layer.sample(STATISTICS_TOKENS)
-            condition(mixer, layer, x)
+            x = layer.sample()
+            condition(mixer, layer)
             self.rates = relative_rates(mixer, x, recipe.projection_rate, recipe.gate_rate)
             self.unit = max(float(rms(layer.outputs[: layer.held_out].to(layer.device))) ** 2, 1e-30)
             self.stepper = Stepper(self._loss, by_parameter(mixer, self.rates), order, warm_up_then_decay(recipe.steps))
@@ -91,7 +101,7 @@ class Alignment:
             self.best_error, self.best = error, _snapshot(self.mixer)
         return error
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> Report:
         self.stepper.close()
         diverged = not held_out_error(self.mixer, self.layer) <= self.error_before
         self.mixer.load_state_dict(self.fittest if self.paper and not diverged else self.best)
@@ -102,7 +112,7 @@ class Alignment:
 
 def align(
     alignments: Sequence[Alignment], steps: int, progress: Callable[[int], object], workers: int = 1
-) -> list[dict[str, Any]]:
+) -> list[Report]:
     """Run the alignments side by side, on `workers` threads, and return each one's errors."""
     checks = check_steps(steps, _CHECKS)
     with sharing_cores(workers) as each:

@@ -37,7 +37,7 @@ class GapLoss:
         positions = self.positions + gap * (self.positions >= self.place)
         # A sliding layer never sees a token that far back.
         blocks = [
-            block.at(positions, rotation) if block.span is None else block
+            block if block.slides else block.at(positions, rotation)
             for block, rotation in zip(self.model.blocks, self.rotations, strict=True)
         ]
 

@@ -2,22 +2,21 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from ...capacity import device_memory
-from ...model.headwise import HeadwiseMemory
+from ...model.checkpoint.files import Report
+from ...model.layers.mixer import Mixer
 from ...teachers.teacher import Teacher
 from ...teachers.wrapping import placed
 from ...training.rates import by_parameter
 from ...training.stepping import Stepper, warm_up_then_decay
+from ...utils.capacity import device_memory
 from ..budget import USABLE_MEMORY, fitting_plan, polish_bytes
-from ..calibration import Calibration
 from ..end_to_end import EndToEnd, stand_in
 from ..recipe import Recipe
-from ..start.layer import Mixer
+from ..text.calibration import Calibration
 from .turns import polish_turns, rows_joined
 
 _WAIT_EVERY = 10
@@ -32,11 +31,8 @@ def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, avai
 
 def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration, recipe: Recipe) -> str:
     """The `memory_plan` on the teacher's device. Only the shapes of `mixers` matter."""
-    tokens = recipe.polish_batch_size * rows_joined(teacher.config, text, recipe) * text.plain.shape[1]
-    plan = memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
-    # Heads cannot be chosen without such passes, so a memory is always tried.
-    headwise = any(isinstance(mixer, HeadwiseMemory) for mixer in mixers.values())
-    return "recompute" if headwise and plan == "skip" else plan
+    tokens = recipe.polish_batch_size * rows_joined(teacher.config, text, recipe) * text.length
+    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
 
 
 def polish(
@@ -47,11 +43,14 @@ def polish(
     recipe: Recipe,
     generator: torch.Generator,
     progress: Callable[[int], object],
-) -> tuple[dict[int, Mixer], dict[str, Any]]:
+    may_skip: bool,
+) -> tuple[dict[int, Mixer], Report]:
     """Trained copies of `mixers` or, unless the held-out KL falls, `mixers` themselves; and the report."""
     plan = polish_plan(teacher, mixers, text, recipe)
+    if plan == "skip" and not may_skip:
+        plan = "recompute"
     if plan == "skip":
-        warnings.warn("The polish is skipped: it needs the whole teacher and more on this device.", stacklevel=6)
+        warnings.warn("The polish is skipped: it needs the whole teacher and more on this device.", stacklevel=5)
         return dict(mixers), {"steps": 0, "memory_plan": plan}
 
     model = EndToEnd(teacher, recompute=plan == "recompute")
@@ -62,7 +61,7 @@ def polish(
 
     stand_ins = {index: stand_in(model.blocks[index], mixer) for index, mixer in copies.items()}
 
-    held_out = text.planted(text.plain[: text.held_out], generator).to(teacher.device)
+    held_out = text.planted(text.ids[: text.held_out], generator).to(teacher.device)
     kl_before = float(model.kl(held_out, stand_ins))
     steps = recipe.polish_steps
     turns = polish_turns(model, stand_ins, next(iter(mixers.values())).config, text, recipe, generator)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...model import HybridGDNConfig
-from ..calibration import Calibration
 from ..end_to_end import EndToEnd, StandIn
 from ..recipe import Recipe
+from ..text.calibration import Calibration
 from .gaps import GapLoss
 
 # The loss in a round, given the round's number as a tensor [1] on the device.
@@ -22,7 +22,7 @@ Turn: TypeAlias = Callable[[Tensor], Tensor]
 
 def rows_joined(config: HybridGDNConfig, text: Calibration, recipe: Recipe) -> int:
     """How many rows of the text make a long one."""
-    return max(min(recipe.polish_length, config.max_position_embeddings) // text.plain.shape[1], 1)
+    return max(min(recipe.polish_length, config.max_position_embeddings) // text.length, 1)
 
 
 def polish_turns(
@@ -34,7 +34,7 @@ def polish_turns(
     generator: torch.Generator,
 ) -> list[Turn]:
     """One round of steps: long rows, then rows with a gap, each followed by short ones if the recipe has them."""
-    device, length, short_length = model.teacher.device, text.plain.shape[1], recipe.polish_short_length
+    device, length, short_length = model.teacher.device, text.length, recipe.polish_short_length
     reach = min(recipe.polish_reach, config.max_position_embeddings)
     has_gaps = reach > length
     has_short = (config.window or 0) + config.window_sinks < short_length <= length

@@ -3,22 +3,23 @@
 Each head gets a gate z, and its output is y_memory + z (y_full - y_memory).
 """
 
+import collections
+import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...model import HybridGDNConfig
-from ...model.attention import Heads, Rope
-from ...model.headwise import HeadwiseMemory
-from ...teachers.loading import refusal
-from ...teachers.wrapping import full_attention_layers
+from ...model.layers.mixer import Mixer
+from ...model.ops.attention.reference import Heads
+from ...model.ops.rotation import Rope
 from ...training.stepping import Steps
 from ..end_to_end import EndToEnd, behind_attention
-from .layers import evenly_spaced
+from .selection import Selection
 
 # Learning starts with this many times the budget half open, and reaches the budget after this share of its steps.
 _SHORTLIST, _NARROWING = 2.5, 0.7
@@ -26,7 +27,7 @@ _GATE_RATE, _LARGEST_MOVE = 0.04, 0.15
 
 
 @dataclass(frozen=True)
-class HeadChoice:
+class HeadSelection(Selection):
     """The heads to keep, as [layer, key-value head]. Until they are scored, `kept_heads` says only how many.
 
     Attributes:
@@ -34,52 +35,33 @@ class HeadChoice:
         held_out_kl: Of the choice by those scores and, if gates were learned, by the gates. The lower one is taken.
     """
 
-    policy: str
-    kept_heads: list[list[int]]
+    kept_heads: list[list[int]] = field(default_factory=list)
     head_scores: list[list[float] | None] | None = None
     held_out_kl: dict[str, float] | None = None
+
+    @classmethod
+    def of(cls, policy: str, kept_heads: list[list[int]], config: HybridGDNConfig) -> Self:
+        counts = collections.Counter(layer for layer, _ in kept_heads)
+        whole = [layer for layer, count in counts.items() if count == config.num_key_value_heads]
+        return cls(policy, whole, kept_heads=kept_heads)
 
     @property
     def needs_scores(self) -> bool:
         return self.policy == "kl" and bool(self.kept_heads)
 
-    def in_layer(self, index: int) -> list[int]:
-        return [head for layer, head in self.kept_heads if layer == index]
 
-
-def planned_heads(config: HybridGDNConfig, keep_heads: float | list[list[int]], selection: str) -> HeadChoice:
-    """What can be said of the choice from the teacher's configuration alone."""
-    layers = full_attention_layers(config)
-    if not layers:
-        reason = (
-            f"it has no full-attention layer. All slide over {config.sliding_window:,} tokens, so its cache is bounded"
-        )
-        raise refusal(config.teacher_model_type, reason)
-    candidates = [[layer, head] for layer in layers for head in range(config.num_key_value_heads)]
-    if not isinstance(keep_heads, list):
-        count = math.floor(round(keep_heads * len(candidates), 9))
-        return HeadChoice(selection, [candidates[place] for place in evenly_spaced(len(candidates), count)])
-    for layer, head in keep_heads:
-        if [layer, head] not in candidates:
-            raise ValueError(
-                f"`keep_heads` names head {head} of layer {layer}, but the teacher's key-value heads are 0 to "
-                f"{config.num_key_value_heads - 1} and its full-attention layers are {layers}."
-            )
-    return HeadChoice("list", keep_heads)
-
-
-def _gated(memory: HeadwiseMemory, gates: Tensor, heads: Heads, x: Tensor, rope: Rope) -> Tensor:
+def _gated(memory: Mixer, gates: Tensor, heads: Heads, x: Tensor, rope: Rope) -> Tensor:
     remembered = memory(heads, x, rope)
     assert heads.softmax is not None
     full = heads.softmax(heads.query, heads.key, heads.value)
-    per_query_head = gates[:, None].expand(-1, memory.groups).reshape(-1, 1)
+    per_query_head = gates[:, None].expand(-1, memory.heads // len(gates)).reshape(-1, 1)
     return (remembered + per_query_head * (full - remembered)).to(remembered.dtype)
 
 
 class GatedStudent:
     """The KL as a function of the gates, [layers with a memory, key-value heads]."""
 
-    def __init__(self, model: EndToEnd, memories: Mapping[int, HeadwiseMemory]) -> None:
+    def __init__(self, model: EndToEnd, memories: Mapping[int, Mixer]) -> None:
         self.model = model
         self.memories = memories
         self.shape = len(memories), model.teacher.config.num_key_value_heads
@@ -166,7 +148,7 @@ def choose_heads(
     ranking_steps: int,
     generator: torch.Generator,
     progress: Callable[[int], object],
-) -> HeadChoice:
+) -> HeadSelection:
     """The first `ranking_steps` of `rows` score the heads, and any others train the gates."""
     gradient = Gradients(student, rows, progress)
     scores = integrated_gradients(gradient, student.shape, ranking_steps)
@@ -184,9 +166,9 @@ def choose_heads(
     chosen = choices[min(held_out_kl, key=held_out_kl.__getitem__) if held_out_kl else "scores"]
     layers = list(student.memories)
     by_layer = dict(zip(layers, scores.tolist(), strict=True))
-    return HeadChoice(
-        policy="kl",
-        kept_heads=[[layers[row], head] for row, head in chosen.nonzero().tolist()],
+    kept_heads = [[layers[row], head] for row, head in chosen.nonzero().tolist()]
+    return dataclasses.replace(
+        HeadSelection.of("kl", kept_heads, student.model.teacher.config),
         head_scores=[by_layer.get(index) for index in range(len(student.model.blocks))],
         held_out_kl=held_out_kl,
     )

@@ -1,56 +1,15 @@
 """Decides which layers stay softmax attention."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model import HybridGDNConfig
+from ...model.layers.mixer import Mixer
 from ...teachers.capture import rows_per_pass
-from ...teachers.loading import refusal
 from ...teachers.teacher import Head, Teacher
-from ...teachers.wrapping import convertible_layers
 from ...training.divergence import logit_chunks, mean_kl_of_each
-from ..options import kept_count
-from ..start.layer import Mixer
-
-
-@dataclass(frozen=True)
-class LayerChoice:
-    """The layers to keep, of those that could be converted. Until they are scored, `kept` says only how many."""
-
-    policy: str
-    kept: list[int]
-    scores: list[float | None] | None = None
-
-    @property
-    def needs_scores(self) -> bool:
-        return self.policy not in ("list", "uniform") and bool(self.kept)
-
-
-def evenly_spaced(layers: int, count: int) -> list[int]:
-    """`count` layers from layer 0 on, a whole step apart where that reaches to the last step: 0, 4, ... 28 of 30."""
-    if count and (count - 1) * (step := -(-layers // count)) < layers:
-        return list(range(0, count * step, step))
-    return [i * layers // count for i in range(count)]
-
-
-def planned_layers(config: HybridGDNConfig, keep: float | list[int], selection: str) -> LayerChoice:
-    """What can be said of the choice from the teacher's configuration alone."""
-    candidates = convertible_layers(config)
-    if not candidates and keep != 1:
-        reason = f"all its layers slide over {config.sliding_window:,} tokens, so its cache is bounded already"
-        raise refusal(config.teacher_model_type, reason)
-    if not isinstance(keep, list):
-        places = evenly_spaced(len(candidates), kept_count(keep, len(candidates)))
-        return LayerChoice(selection, [candidates[place] for place in places])
-    if keep and keep[-1] >= config.num_hidden_layers:
-        last = config.num_hidden_layers - 1
-        raise ValueError(f"`keep` names layer {keep[-1]}, but the teacher's layers are 0 to {last}.")
-    return LayerChoice("list", keep)
 
 
 def highest(scores: Sequence[float | None], count: int) -> list[int]:
@@ -58,7 +17,7 @@ def highest(scores: Sequence[float | None], count: int) -> list[int]:
     return sorted(sorted(scored, key=lambda index: -scored[index])[:count])
 
 
-def _bypass(x: Tensor, **_: Any) -> Tensor:
+def _bypass(x: Tensor, **_: object) -> Tensor:
     return torch.zeros_like(x)
 
 

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...model import HybridGDNConfig
-from ...model.attention import Heads
-from ...model.headwise import HeadwiseMemory
-from ...model.layout import TokenLayout
-from ...model.memory import LayerMemory
-from ...model.sliding_ops import DECAY, FAR, WRITE, log_departed
-from ...model.window_attention import attention_scores
+from ...model.cache.memory import LayerMemory
+from ...model.checkpoint.files import Report
+from ...model.layers.headwise import HeadwiseMemory
+from ...model.ops.attention.reference import Heads, attention_scores
+from ...model.ops.layout import TokenLayout
+from ...model.ops.sliding.reference import DECAY, FAR, WRITE, log_departed
 from ...teachers.capture import Capture
 from ...training.rates import rms
 from ...training.stepping import autocast
@@ -105,15 +105,15 @@ def _fit_far_score(memory: HeadwiseMemory, x: Tensor, far: FarAttention) -> None
     memory.far_bias.bias.copy_((far.log_mass - inputs @ fit.T).mean((0, 1)) - _FAR_HANDICAP)
 
 
-def _aim_queries_at_keys(memory: HeadwiseMemory, plain: Heads) -> None:
+def _aim_queries_at_keys(memory: HeadwiseMemory, unrotated: Heads) -> None:
     """Map the mean query onto the mean key, so that the read starts near the mean of the values.
 
     That mean is the first term of the softmax's Taylor series. Left alone, a query's dot product with the keys can
     have any offset, which the softmax ignores and a linear read does not.
     """
-    queries = plain.query[:, :, memory.sinks :].float()
+    queries = unrotated.query[:, :, memory.sinks :].float()
     mean_query = queries.mean((0, 2))
-    mean_key = plain.key[:, :, memory.sinks :].float().mean((0, 2)).repeat_interleave(memory.groups, 0)
+    mean_key = unrotated.key[:, :, memory.sinks :].float().mean((0, 2)).repeat_interleave(memory.groups, 0)
     direction = F.normalize(mean_key, dim=-1)
     size = queries.norm(dim=-1).mean((0, 2))[:, None]
     missing = (size - (mean_query * direction).sum(-1, keepdim=True)) * direction
@@ -135,9 +135,7 @@ def _fitted_gain(memory: HeadwiseMemory, layer: Capture, x: Tensor, heads: Heads
     return (weight * (read * far.context).mean(-1)).sum((0, 1)) / weight.sum((0, 1)).clamp_min(1e-20)
 
 
-def start_memory(
-    config: HybridGDNConfig, layer: Capture, init: str, x: Tensor
-) -> tuple[HeadwiseMemory, dict[str, Any]]:
+def start_memory(config: HybridGDNConfig, layer: Capture, init: str, x: Tensor) -> tuple[HeadwiseMemory, Report]:
     """The fp32 memory, for all of a layer's heads, that `init` starts from; and what was measured for each head."""
     memory = _neutral(config, layer)
     heads = layer.block.tap(x.to(layer.inputs.dtype))

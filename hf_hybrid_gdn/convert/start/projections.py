@@ -38,7 +38,7 @@ def _weights_and_biases(block: Block, x: Tensor) -> list[tuple[Tensor, Tensor | 
     return [((out[:-1] - out[-1]).T, out[-1] if out[-1].any() else None) for out in _unrotated(block, probes)]
 
 
-def plain_projections(block: Block, x: Tensor) -> list[Tensor]:
+def copied_projections(block: Block, x: Tensor) -> list[Tensor]:
     """The matrices as they are, without the teacher's biases and norms."""
     return [weight for weight, _ in _weights_and_biases(block, x)]
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...model.attention import Heads
-from ...model.window_attention import attention_scores
+from ...model.ops.attention.reference import Heads, attention_scores
 
 _QUERIES_AT_ONCE = 256
 
@@ -21,7 +20,7 @@ class HeadStatistics:
 
 
 @torch.no_grad()
-def head_statistics(heads: Heads, span: int | None) -> HeadStatistics:
+def head_statistics(heads: Heads) -> HeadStatistics:
     """Visit the attention weights P a few queries at a time, so that P is never held whole."""
     batch, count, length, _ = heads.query.shape
     values = heads.value.float().repeat_interleave(count // heads.value.shape[1], 1)
@@ -30,7 +29,7 @@ def head_statistics(heads: Heads, span: int | None) -> HeadStatistics:
     contexts = []
     for start in range(0, length, _QUERIES_AT_ONCE):
         queries = slice(start, start + _QUERIES_AT_ONCE)
-        weights = attention_scores(heads, queries, span).softmax(-1)
+        weights = attention_scores(heads, queries).softmax(-1)
         lag = positions[queries, None] - positions[: queries.stop]
         distance += (weights * lag).sum((0, 2, 3))
         entropy -= (weights * weights.clamp_min(1e-30).log()).sum((0, 2, 3))

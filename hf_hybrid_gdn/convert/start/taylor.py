@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model.mixer import inverse_softplus
+from ...model.layers.modules import inverse_softplus
 from ...training.rates import rms
 
 # The values of `init` that apply these rules, and those that scale the output gate instead.

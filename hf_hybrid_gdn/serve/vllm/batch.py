@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.v1.attention.backends.linear_attn import LinearAttentionBackend, LinearAttentionMetadataBuilder
 
-from ...model.layout import TokenLayout
-from ...model.sliding_ops import Spans
+from ...model.ops.layout import TokenLayout
+from ...model.ops.sliding.reference import Spans
 
 # A row that only pads a CUDA graph's batch. It stays negative whatever offset is added to it.
 NO_BLOCK = -(2**31)
@@ -36,7 +37,9 @@ class Batch:
 
 
 class BatchBuilder(LinearAttentionMetadataBuilder):
-    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         graph_rows = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         rows = max(vllm_config.scheduler_config.max_num_seqs, graph_rows)

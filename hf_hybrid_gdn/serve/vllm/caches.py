@@ -17,30 +17,28 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core.kv_cache_planning import KVCacheGroup, unify_kv_cache_spec_page_size
 
 from ...model import HybridGDNConfig
-from ...model.ring import Ring, entry_width
-from ...model.sliding_ops import Pools
+from ...model.layers.mixer import PageLayout
+from ...model.modeling_hybrid_gdn import mixer_class
+from ...model.ops.sliding.reference import Pools
 from .batch import BatchBackend
 
 # Each group of caches costs the scheduler time in every step.
 _MOST_GROUPS = 16
 
 
+def page_layout(config: HybridGDNConfig) -> PageLayout:
+    return mixer_class(config).page_layout(config)
+
+
 def state_shapes(config: HybridGDNConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A page's two parts: the state, and then the ring or the convolution's history."""
-    heads, size = config.num_attention_heads, config.head_dim
-    if config.window is None:
-        return (heads, size, size), (3 * heads * size, config.conv_kernel_size)
-    groups = heads // config.num_key_value_heads
-    return (groups, size, size), (Ring(config.window, config.window_sinks).places, entry_width(size, groups))
-
-
-def heads_in_a_cache(config: HybridGDNConfig) -> int:
-    return config.num_key_value_heads if config.window is None else 1
+    """A page's two parts."""
+    layout = page_layout(config)
+    return layout.state, layout.history
 
 
 def block_size(config: HybridGDNConfig, layer_bytes_a_token: int, state_bytes: int, alignment: int) -> int:
     """The fewest tokens whose keys and values fill a page that a state fits in."""
-    bytes_a_token = layer_bytes_a_token * heads_in_a_cache(config) // config.num_key_value_heads
+    bytes_a_token = layer_bytes_a_token * page_layout(config).heads // config.num_key_value_heads
     return alignment * math.ceil(state_bytes / (alignment * bytes_a_token))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,16 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ...model import sliding_ops
-from ...model.attention import Heads, Rope
-from ...model.fused import fork_point, may_fuse, run_from
-from ...model.gated_delta_net import GatedDeltaNet
-from ...model.layout import TokenLayout
-from ...model.memory import LayerMemory
-from ...model.sliding import SlidingMixer
-from ...model.sliding_call import kernels, plain_arguments
+from ...model.cache.memory import LayerMemory
+from ...model.layers.mixer import Mixer
+from ...model.layers.sliding import SlidingMixer
+from ...model.layers.sliding_call import kernels, plain_arguments
+from ...model.ops.attention.reference import Heads
+from ...model.ops.backends import may_fuse
+from ...model.ops.layout import TokenLayout
+from ...model.ops.rotation import Rope
+from ...model.ops.sliding import reference
+from ...model.ops.streams import fork_point, run_from
 from .batch import Batch
 from .caches import LayerPools, StateCache
 from .lending import lent_cache
@@ -62,7 +64,7 @@ def _prefills(batch: Batch) -> Iterator[tuple[slice, slice]]:
 class _Stateful(nn.Module):
     """Runs a mixer on vLLM's pages. The mixer's weights stay in the block, under the checkpoint's names."""
 
-    def __init__(self, mixer: Any, prefix: str, cache_names: list[str]) -> None:
+    def __init__(self, mixer: Mixer, prefix: str, cache_names: list[str]) -> None:
         super().__init__()
         vars(self)["mixer"] = mixer
         self.prefix = prefix
@@ -77,13 +79,13 @@ class _Stateful(nn.Module):
 class PureLayer(_Stateful):
     """Stands at `self_attn`."""
 
-    mixer: GatedDeltaNet
+    mixer: Mixer
 
-    def __init__(self, mixer: GatedDeltaNet, prefix: str) -> None:
+    def __init__(self, mixer: Mixer, prefix: str) -> None:
         super().__init__(mixer, prefix, ["state"])
         _register(self, prefix)
 
-    def forward(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, **kwargs: object) -> tuple[Tensor, None]:
         output = torch.zeros_like(hidden_states[0])
         torch.ops.vllm.hybrid_gdn_mix([hidden_states[0]], output, self.prefix)
         return output[None], None
@@ -103,10 +105,8 @@ class ConvertedHeads(_Stateful):
 
     mixer: SlidingMixer
 
-    def __init__(
-        self, mixer: SlidingMixer, prefix: str, family: ModuleType, scaling: float, softcap: float | None
-    ) -> None:
-        super().__init__(mixer, prefix, [f"head_{head}" for head in mixer.converted])
+    def __init__(self, mixer: Mixer, prefix: str, family: ModuleType, scaling: float, softcap: float | None) -> None:
+        super().__init__(mixer, prefix, [f"head_{head}" for head in cast(SlidingMixer, mixer).converted])
         self.family = family
         self.scaling = scaling
         self.softcap = softcap
@@ -139,7 +139,7 @@ class ConvertedHeads(_Stateful):
         tokens, weights, settings = arguments
         pools = self._layer_pools()
         for rows, _ in _decodes(batch):
-            step = kernels().step if fuses else sliding_ops.step
+            step = kernels().step if fuses else reference.step
             step(tokens.select(rows), weights, pools.at(blocks[rows]), batch.seen[rows], output[rows], settings)
         if not fuses:
             self._through_modules(inputs, output, batch, blocks, list(_prefills(batch)))

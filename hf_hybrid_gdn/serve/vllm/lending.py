@@ -1,6 +1,6 @@
 """Lends the contents of vLLM's pages to a mixer's own modules, as a Transformers cache, and takes them back.
 
-This serves wherever the in-place functions of `sliding_ops` do not: pure students, and prompts without kernels.
+This serves wherever the in-place functions of `ops.sliding` do not: pure students, and prompts without kernels.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import LinearAttentionLayer
 
-from ...model.mixer import RecurrentMixer
+from ...model.layers.mixer import Mixer
 from .caches import StateCache
 
 
@@ -32,7 +32,7 @@ def _filled_layer(history: Tensor, states: Sequence[Tensor]) -> LinearAttentionL
 
 
 @contextmanager
-def lent_cache(mixer: RecurrentMixer, caches: Sequence[StateCache], blocks: Tensor, seen: Tensor) -> Iterator[Cache]:
+def lent_cache(mixer: Mixer, caches: Sequence[StateCache], blocks: Tensor, seen: Tensor) -> Iterator[Cache]:
     """For sequences that have had `seen` [B] tokens, and whose `caches` have the `blocks` [B, caches]."""
     is_real = blocks[:, 0] >= 0
     pages = blocks.clamp_min(0).unbind(1)
@@ -42,10 +42,7 @@ def lent_cache(mixer: RecurrentMixer, caches: Sequence[StateCache], blocks: Tens
     ]
     # A new sequence's page still holds what its last user left.
     states, others = (part.where(_rows(is_real & (seen > 0), part), 0) for part in stored)
-    if mixer.config.window is None:
-        layer = _filled_layer(others[:, 0], [states[:, 0]])
-    else:
-        layer = _filled_layer(seen.clone().view(-1, 1, 1), [states.flatten(1, 2), others])
+    layer = _filled_layer(*mixer.from_pages(states, others, seen))
 
     yield Cache(layers=[layer] * (mixer.layer_idx + 1))
 

@@ -1,7 +1,8 @@
 """What the plug-in refuses at start-up, and why."""
 
 from importlib.metadata import version
-from typing import Any
+
+from vllm.config import VllmConfig
 
 # The plug-in builds on vLLM's cache layout and its Transformers back end, which change between minor releases.
 SUPPORTED_RELEASE = "0.35"
@@ -16,7 +17,7 @@ def check_version() -> None:
         )
 
 
-def check_options(vllm_config: Any) -> None:
+def check_options(vllm_config: VllmConfig) -> None:
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
     splits_context = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
     refusals = (

@@ -8,7 +8,6 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from hf_hybrid_gdn import HybridGDNConfig
 from tests import tiny
 
 RELEASED = Path(__file__).parent / "released"
@@ -59,14 +58,3 @@ def test_a_flat_field_reaches_the_decoder_and_the_saved_file(tmp_path):
     changed.resize_token_embeddings(300, mean_resizing=False)
     changed.save_pretrained(tmp_path)
     assert AutoModelForCausalLM.from_pretrained(tmp_path)(tiny.tokens(1, 9)).logits.shape[-1] == 300
-
-
-def test_the_defaults_are_the_same():
-    config = HybridGDNConfig()
-    assert (config.hidden_size, config.num_key_value_heads, config.head_dim, config.eos_token_id) == (576, 9, 64, None)
-    assert config.kept_layers == list(range(0, 30, 4)) and config.teacher_model_type == "llama"
-
-
-def test_the_objective_argument_still_works():
-    with pytest.warns(FutureWarning, match=r"f\(model\)"):
-        assert tiny.hybrid()(objective=lambda model: model.lm_head.weight.sum() * 0 + 7).loss == 7

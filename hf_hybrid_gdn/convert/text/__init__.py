@@ -1,0 +1,1 @@
+"""The calibration text: read from the user's source, or written by the teacher."""

@@ -1,0 +1,1 @@
+"""Research beside the product. Only the command line imports it."""

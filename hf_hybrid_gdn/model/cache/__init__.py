@@ -1,0 +1,1 @@
+"""What the layers keep in Transformers' caches."""

@@ -1,0 +1,1 @@
+"""What is saved: format versions, the memory alone, and the remote code."""

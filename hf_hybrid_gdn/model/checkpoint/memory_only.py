@@ -1,0 +1,108 @@
+"""A head-wise student saved as its new weights alone, and put back on top of its teacher."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils.hub import cached_file, extract_commit_hash
+
+from .atomic import staged
+from .files import HubOptions
+
+MEMORY_NAME = "memory.safetensors"
+_WHOLE = "Save the whole model instead."
+
+
+def sees_images(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+
+
+def load_stock_model(name: str | os.PathLike, hub: HubOptions, **options: object) -> PreTrainedModel:
+    """`from_pretrained` for any model that predicts text, also one that could take images."""
+    config = AutoConfig.from_pretrained(name, **hub)
+    loader = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
+    return loader.from_pretrained(name, use_safetensors=True, **hub, **options)
+
+
+def text_weights(teacher: PreTrainedModel) -> dict[str, Tensor]:
+    """The tensors of a teacher's text model, under the names that they have in a student."""
+    weights = teacher.get_decoder().state_dict(prefix="model.")
+    return weights | teacher.get_output_embeddings().state_dict(prefix="lm_head.")
+
+
+def _digest(weights: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _teacher_weights(config: PreTrainedConfig, hub: HubOptions) -> dict[str, Tensor]:
+    name = config.teacher_name_or_path
+    if not name:
+        raise ValueError("The student does not record its teacher. Set `teacher_name_or_path` to its Hub id or folder.")
+    try:
+        teacher = load_stock_model(name, {**hub, "revision": config.teacher_revision, "trust_remote_code": False})
+    except OSError as error:
+        raise OSError(
+            f"This student is only a memory on top of its teacher, {name}, which cannot be loaded: {error} "
+            "If it has moved, pass teacher_name_or_path=..."
+        ) from error
+    return text_weights(teacher)
+
+
+def check_memory_only(model: PreTrainedModel, folder: Path, token: str | bool | None = None) -> str:
+    """Refuse unless the recorded teacher holds all but the memory of `model`. Returns the digest of its weights."""
+    config = model.config
+    if model.mixer_class.replaces_attention:
+        raise ValueError(f"`memory_only` is for students made with `keep_heads`, whose teacher is frozen. {_WHOLE}")
+    if any(folder.glob("model*.safetensors")):
+        raise FileExistsError(f"{folder} holds a whole model. Choose another folder for the memory.")
+    teacher = _teacher_weights(config, {"token": token})
+    for name, tensor in model.state_dict().items():
+        if ".linear_attn." not in name and not (name in teacher and tensor.cpu().equal(teacher[name].to(tensor.dtype))):
+            raise ValueError(
+                f"The student's {name} is not that of its teacher, {config.teacher_name_or_path}, and would be lost. "
+                f"It may have been trained, adapted or quantised. {_WHOLE}"
+            )
+    if config.teacher_revision is None and not os.path.exists(config.teacher_name_or_path):
+        path = cached_file(config.teacher_name_or_path, "config.json", token=token)
+        config.teacher_revision = extract_commit_hash(path, None)
+    return _digest(teacher)
+
+
+def save_memory(model: PreTrainedModel, folder: Path, teacher_digest: str) -> None:
+    memory = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if ".linear_attn." in name}
+    with staged(folder / MEMORY_NAME) as file:
+        save_file(memory, file, {"format": "pt", "teacher_sha256": teacher_digest})
+    # Transformers writes a file even for no tensors.
+    (folder / "model.safetensors").unlink(missing_ok=True)
+
+
+def on_top_of_teacher(memory_file: str, config: PreTrainedConfig, hub: HubOptions) -> dict[str, Tensor]:
+    """The whole student's tensors. Refused if the teacher's are not those that the memory was saved beside."""
+    teacher = _teacher_weights(config, hub)
+    with safe_open(memory_file, "pt") as file:
+        expected = (file.metadata() or {}).get("teacher_sha256")
+    if _digest(teacher) != expected:
+        raise ValueError(
+            f"The weights of the teacher, {config.teacher_name_or_path}, differ from those that this memory was "
+            "trained on. Pass the right ones as teacher_name_or_path=..., or convert this teacher again."
+        )
+    if config.tie_word_embeddings:
+        del teacher["lm_head.weight"]
+    return teacher | load_file(memory_file)

@@ -1,0 +1,1 @@
+"""Recording and replaying decoding steps and short prompts."""

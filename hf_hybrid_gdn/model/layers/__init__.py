@@ -1,0 +1,1 @@
+"""The mixers: what stands in for a teacher's attention."""

@@ -1,0 +1,138 @@
+"""What every kind of GDN layer shares: the decay, the recurrence, and the roles of the parameters."""
+
+import enum
+from typing import NamedTuple, Self
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from ..cache.memory import LayerMemory
+from ..ops.gated_delta_rule.dispatch import gated_delta_rule
+from ..ops.layout import TokenLayout
+from .modules import Decay, GatedRMSNorm
+
+
+class Role(enum.Enum):
+    """What a parameter does in its layer. Training sets its learning rate from this."""
+
+    INPUT_PROJECTION = enum.auto()
+    OUTPUT_PROJECTION = enum.auto()
+    # A bias or a norm's gain that came with the teacher's projections.
+    TEACHER_VECTOR = enum.auto()
+    GATE = enum.auto()
+    GATE_BIAS = enum.auto()
+    # A gate's slope in the log of the length.
+    GROWTH = enum.auto()
+    CONVOLUTION = enum.auto()
+    GAIN = enum.auto()
+    HEAD_MAP = enum.auto()
+
+
+class PageLayout(NamedTuple):
+    """How an engine's pages hold a layer: one page for each sequence and each run of `heads` key-value heads.
+
+    `history` is the shape of what is kept beside the state, in the precision of the activations.
+    """
+
+    heads: int
+    state: tuple[int, ...]
+    history: tuple[int, ...]
+
+
+class Mixer(nn.Module):
+    """What stands in for a layer's attention: a recurrence with `heads` states, and a subclass's `decay_bias`.
+
+    Each kind states here what the rest of the package needs to know of it, so that nothing tests for its class.
+    Trainer exempts names that contain "bias" from weight decay, which would erode A_log.
+
+    Attributes:
+        replaces_attention: Whether the block calls it in place of `self_attn`. If not, it is called in place of that
+            module's softmax, and holds none of the teacher's weights.
+        reads_teacher_heads: Whether it works on the queries, keys and values of the teacher's attention module.
+        skips_trailing_pads: Whether its kernels heed `TokenLayout.real_length`, so that a prompt can be replayed.
+        prefers_static_cache: Whether the student's cache is so small that `generate` should reserve it unasked.
+        heads_vary: Whether the student's layers have different counts of `heads`.
+        projection_freedom: How far the projections may move from the teacher's, as a share of the usual rate.
+        roles: The role of each parameter, by its name. A subclass adds its own.
+    """
+
+    decay_bias: Decay
+    replaces_attention = True
+    reads_teacher_heads = False
+    skips_trailing_pads = False
+    prefers_static_cache = False
+    heads_vary = False
+    projection_freedom = 1.0
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int, heads: int) -> None:
+        super().__init__()
+        self.config = config
+        self.layer_idx = layer_idx
+        self.heads = heads
+        self.head_dim = config.head_dim
+        self.last_backend: str | None = None
+        self.roles = {"decay_bias.A_log": Role.GATE_BIAS, "decay_bias.dt_bias": Role.GATE_BIAS}
+
+    @classmethod
+    def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
+        """The mixer for the teacher's module `attention`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def page_layout(config: PreTrainedConfig) -> PageLayout:
+        raise NotImplementedError
+
+    def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Views of pages [B, pages, ...] as a cache layer's history and states, after `seen` [B] tokens."""
+        raise NotImplementedError
+
+    def cache_bytes(self, length: int, itemsize: int) -> int:
+        """What the layer holds for one sequence, if activations take `itemsize` bytes. The state is fp32."""
+        return 4 * self.heads * self.head_dim**2
+
+    def decay_gate(self, x: Tensor) -> Tensor:
+        """[B, T, H], the input of `decay_bias` for the layer's input `x`."""
+        raise NotImplementedError
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim))
+
+    def recur(
+        self, a: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, layout: TokenLayout, memory: LayerMemory
+    ) -> Tensor:
+        """Write `k` and `v` to the state and read it with `q`, all [B, T, H, D]. `a` [B, T, H] sets the decay."""
+        g, beta = layout.gates(self.decay_bias(a), beta)
+        output, states, self.last_backend = gated_delta_rule(
+            (q, k, v, g, beta),
+            memory.state,
+            self.config.recurrence_backend,
+            memory.rollback,
+            self.config.orthogonal_share,
+            self.heads_vary,
+        )
+        memory.store(states)
+        return output
+
+
+class ProjectedGates(Mixer):
+    """The gates of a layer that replaces all of an attention module, in Qwen3.5's form."""
+
+    def add_gates(self) -> None:
+        width = self.config.hidden_size
+        self.a_proj = nn.Linear(width, self.heads, bias=False)
+        self.b_proj = nn.Linear(width, self.heads, bias=False)
+        self.g_proj = nn.Linear(width, self.heads * self.head_dim, bias=False)
+        self.decay_bias = Decay(self.heads)
+        self.norm = GatedRMSNorm(self.head_dim, self.config.rms_norm_eps)
+        self.roles |= {
+            "a_proj.weight": Role.GATE,
+            "b_proj.weight": Role.GATE,
+            "g_proj.weight": Role.GATE,
+            "norm.weight": Role.GAIN,
+        }
+
+    def decay_gate(self, x: Tensor) -> Tensor:
+        return self.a_proj(x)
+
+    def gate(self, x: Tensor, read: Tensor) -> Tensor:
+        return self.norm(read, self.split_heads(self.g_proj(x)))

@@ -1,0 +1,59 @@
+"""A teacher's queries, keys and values, and their scores."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..rotation import Rope, turn_back
+
+MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What an attention module is about to attend with.
+
+    Attributes:
+        query: [B, H, T, D], after the family's norms and RoPE.
+        key, value: [B, KV, T, D], likewise.
+        softmax: The module's usual attention, with its mask, on any whole groups of query, key and value heads.
+            None where an engine attends for the kept heads.
+        family: The file that defines the module.
+        scaling: The factor on the scores.
+        softcap: The bound on the scores, if the family has one.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    softmax: Callable[[Tensor, Tensor, Tensor], Tensor] | None
+    family: ModuleType
+    scaling: float
+    softcap: float | None = None
+
+
+def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else (scores / cap).tanh() * cap
+
+
+def attention_scores(heads: Heads, queries: slice) -> Tensor:
+    """The causal scores [B, H, Q, K] of a run of queries over the keys up to its end, in fp32."""
+    positions = torch.arange(heads.query.shape[2], device=heads.query.device)
+    lag = positions[queries, None] - positions[: queries.stop]
+    groups = heads.query.shape[1] // heads.key.shape[1]
+    key = heads.key[:, :, : queries.stop].float().repeat_interleave(groups, 1)
+    scores = soft_capped(heads.query[:, :, queries].float() * heads.scaling @ key.mT, heads.softcap)
+    return scores.masked_fill(lag < 0, -torch.inf)
+
+
+def undo_rope(heads: Heads, rope: Rope, may_stretch: bool = True) -> Heads:
+    """The heads as they were before RoPE. `may_stretch` is as in `turn_back`."""
+    assert rope is not None
+    # As one tensor, which halves the kernels.
+    both = turn_back(heads.family, torch.cat([heads.query, heads.key], 1), rope, may_stretch)
+    query, key = both.split([heads.query.shape[1], heads.key.shape[1]], 1)
+    return dataclasses.replace(heads, query=query, key=key)

@@ -1,0 +1,1 @@
+"""The orthogonalised read of a matrix memory."""

@@ -1,0 +1,1 @@
+"""A sliding window joined with a GDN state."""

@@ -1,0 +1,1 @@
+"""Adopting the teacher's decoder: hooks, masks, norms and generation."""

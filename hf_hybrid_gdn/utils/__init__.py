@@ -1,0 +1,1 @@
+"""What every part needs: devices, digests, finding a model, escaping, safe outputs, quantities, chat templates."""

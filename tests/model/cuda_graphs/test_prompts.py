@@ -1,0 +1,92 @@
+"""Short prompts from recorded graphs, against the token loop in fp64."""
+
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from peft import get_peft_model
+
+from hf_hybrid_gdn import lora_config
+from hf_hybrid_gdn.model.cuda_graphs import prompts
+from tests import tiny
+from tests.gpu import distance
+from tests.model.ops.test_sliding_cuda import pair
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """Counts the prompts that came from a graph."""
+    spy = mock.create_autospec(prompts._Recording.copy_to, side_effect=prompts._Recording.copy_to)
+    monkeypatch.setattr(prompts._Recording, "copy_to", spy)
+    return spy
+
+
+def error(model, exact, length, **options):
+    ids = tiny.tokens(1, length, length).cuda()
+    output = model.generate(
+        input_ids=ids, max_new_tokens=5, output_logits=True, return_dict_in_generate=True, **options
+    )
+    with torch.no_grad():
+        expected = exact(output.sequences).logits[:, length - 1 : -1]
+    return distance(torch.stack(output.logits, 1), expected)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["qwen3", "granitemoehybrid"])
+def test_one_graph_serves_every_length_of_its_block(family, cache, replayed):
+    model, exact = pair(family)
+    lengths = [40, 128, 2, 19, 200, 129, 77]
+    assert max(error(model, exact, length, cache_implementation=cache) for length in lengths) < 0.01
+    # All but the first of each block.
+    assert replayed.call_count == 5
+
+
+def forgets_its_memory(model):
+    model.config.window_only = True
+
+
+def gets_a_hook(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: 0 * output)
+
+
+def gets_a_new_weight(model):
+    model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight)
+
+
+def is_trained(model):
+    model.model.layers[0].linear_attn.v_map.weight.data.neg_()
+
+
+@pytest.mark.parametrize("change", [forgets_its_memory, gets_a_hook, gets_a_new_weight, is_trained])
+def test_a_changed_model_is_not_answered_for_by_an_old_graph(change, replayed):
+    model, exact = pair("llama")
+    assert max(error(model, exact, 60) for _ in range(2)) < 0.01 and replayed.called
+    change(model)
+    change(exact)
+    assert max(error(model, exact, 60) for _ in range(3)) < 0.01
+
+
+def test_pads_adapters_and_disable_compile_go_to_the_model(replayed):
+    (model, _), ids = pair("llama"), tiny.tokens(1, 30).cuda()
+    adapted = get_peft_model(copy.deepcopy(model), lora_config(r=2)).eval()
+    for _ in range(3):
+        model.generate(ids, attention_mask=(torch.arange(30)[None] > 2).long().cuda(), max_new_tokens=1)
+        model.generate(ids, disable_compile=True, max_new_tokens=1)
+        adapted.generate(input_ids=ids, max_new_tokens=1)
+    assert not replayed.called
+
+
+@pytest.mark.parametrize("fate", ["moved", "deleted"])
+def test_the_graphs_go_with_the_model(fate):
+    (model, _), ids = pair("llama"), tiny.tokens(1, 30).cuda()
+    for _ in range(2):
+        model.generate(ids, max_new_tokens=1)
+    recording = weakref.ref(prompts._GRAPHS[model].recorded[128][1])
+    model = model.cpu() if fate == "moved" else None
+    gc.collect()
+    assert recording() is None
