@@ -71,7 +71,7 @@ def main(out):
     rank = os.environ["RANK"]
     with mock.patch.object(PureLayers, "start_mixer", autospec=True, side_effect=PureLayers.start_mixer) as start:
         save_model(convert(), out / f"converted-{rank}.safetensors")
-    (out / f"layers-{rank}").write_text(" ".join(str(call.args[1].index) for call in start.call_args_list))
+    (out / f"layers-{rank}").write_text(" ".join(str(call.args[2].index) for call in start.call_args_list))
     save_model(convert(**HEADS), out / f"heads-{rank}.safetensors")
     command("convert", out / "teacher", out / "student", "--steps", 2)
     distill = ("--tokens", 256, "--sequence-length", 32, "--batch-size", 2)

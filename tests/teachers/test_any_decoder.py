@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate, export
-from hf_hybrid_gdn.convert import stages
+from hf_hybrid_gdn.convert import pipeline
 from hf_hybrid_gdn.convert.start.projections import folded_projections
 from hf_hybrid_gdn.model.wrapper.norms import RMSNorm
 from hf_hybrid_gdn.teachers.parity import check_parity
@@ -112,7 +112,7 @@ def test_a_teacher_that_the_wrapper_does_not_match_is_refused_before_any_work(mo
             output.logits = 1.1 * output.logits
             return output
 
-    monkeypatch.delattr(stages, "write_calibration")
+    monkeypatch.delattr(pipeline, "sample_stage")
     with pytest.raises(ValueError, match=r"would differ from the teacher's by 0\.09.*Sharpened"):
         convert(tiny.scramble(Sharpened(tiny.teacher().config), 0))
     with pytest.raises(ValueError, match="sinks"):
