@@ -28,9 +28,10 @@ def register() -> None:
     class CheckBeforeWorkersStart(VerifyAndUpdateConfig):
         @staticmethod
         def verify_and_update_model_config(model_config: Any) -> None:
-            from hf_hybrid_gdn.serve.vllm.limits import check_version
+            from hf_hybrid_gdn.serve.vllm.limits import check_student, check_version
 
             check_version()
+            check_student(model_config.hf_config)
 
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:

@@ -18,7 +18,8 @@ from hf_hybrid_gdn.data.sources import windows
 from hf_hybrid_gdn.evaluation import chat, tasks
 from hf_hybrid_gdn.evaluation.measures import answers_exactly, perplexity_by_position, text_scores
 from hf_hybrid_gdn.evaluation.prompts import read_prompts
-from hf_hybrid_gdn.teachers.sampling import stop_tokens, without_cudnn_attention
+from hf_hybrid_gdn.model.ops.attention.reference import without_cudnn_attention
+from hf_hybrid_gdn.teachers.sampling import stop_tokens
 
 TASKS = ("piqa", "arc_easy")
 RECALL = {"key_1k": ("passkey", 1024), "key_4k": ("passkey", 4096), "multikey_1k": ("multikey", 1024)}

@@ -1,6 +1,6 @@
 """Converts a teacher in the ways that docs/quality.md lists, scores each student, and appends a JSON line for it.
 
-    python benchmarks/quality.py DATA teacher heads --seeds 0 1 2 --out results.jsonl
+    python benchmarks/quality.py DATA teacher tokens --seeds 0 1 2 --out results.jsonl
 
 DATA holds WikiText-2's wiki.test.raw and wiki.valid.raw, and tasks/lambada_openai.jsonl with rows of
 {context, continuation}.
@@ -8,34 +8,38 @@ DATA holds WikiText-2's wiki.test.raw and wiki.valid.raw, and tasks/lambada_open
 
 import argparse
 import copy
+import functools
 import itertools
 import json
 import statistics
 from pathlib import Path
+from unittest import mock
 
 import torch
-from protocol import CHAT_MEASURES, FACT_SEEDS, LONGEST_RECALL, MEASURES, Protocol
+from protocol import CHAT_MEASURES, FACT_SEEDS, LONGEST, LONGEST_RECALL, MEASURES, Protocol
 from rows import append_row
 from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
+from hf_hybrid_gdn.convert import pipeline
 from hf_hybrid_gdn.convert.options import INITS
+from hf_hybrid_gdn.model.layers.token_wise import TokenWiseMixer
 
 WIKI = {"calibration": "wiki.valid.raw", "selection": "uniform"}
-STANDARD, QUICK = {"recipe": "standard"}, {"recipe": "quick"}
-HEADS = STANDARD | {"keep_heads": 1 / 8}
-UNPOLISHED = {"recipe": Recipe.named("standard_heads", polish_steps=0, gate_steps=0, tokens=262_144)}
+TOKENS = {"recipe": "standard"}
+UNPOLISHED = {"recipe": Recipe.named("standard_heads", polish_steps=0)}
+STANDARD, QUICK, PAPER = ({"recipe": name, "keep": 0.25} for name in ("standard", "quick", "paper"))
 RUNS = {
     "teacher": {"keep": 1.0},
-    "heads": HEADS,
-    **{f"heads_{share}": HEADS | {"keep_heads": 1 / share} for share in (4, 16)},
-    "heads_no_gaps": HEADS,
-    **{f"heads_{share}_no_gaps": HEADS | {"keep_heads": 1 / share} for share in (4, 16)},
-    **{f"heads_unpolished_{init}": HEADS | UNPOLISHED | {"init": init} for init in ("taylor", "align_only")},
-    "heads_quick": HEADS | QUICK,
+    "tokens": TOKENS,
+    "tokens_quick": {"recipe": "quick"},
+    "tokens_no_state": TOKENS,
+    **{f"tokens_{init}": TOKENS | {"init": init} for init in ("copy", "taylor_only", "align_only")},
+    **{f"tokens_unpolished_{init}": UNPOLISHED | {"init": init} for init in ("taylor", "align_only")},
+    "fixed_heads": TOKENS | {"keep_heads": 1 / 8},
+    "fixed_layers": STANDARD | {"window": 64},
     "standard": STANDARD,
-    "window": STANDARD | {"window": 64},
     "standard_uniform": STANDARD | {"selection": "uniform"},
     "standard_wiki": STANDARD | WIKI,
     "quick": QUICK,
@@ -44,10 +48,16 @@ RUNS = {
     "quick_wiki_align_only": QUICK | WIKI | {"init": "align_only"},
     "quick_wiki": QUICK | WIKI,
     "quick_wiki_rescaled": QUICK | WIKI,
-    **{f"paper_{init}": {"recipe": "paper", "init": init} | WIKI for init in INITS},
+    **{f"paper_{init}": PAPER | {"init": init} | WIKI for init in INITS},
 }
-# These are made by `hybrid-gdn distill`, as docs/distilling.md says, and can only be taken from --students.
-DISTILLED = ("heads_distilled", "heads_distilled_no_gaps")
+# These can only be taken from --students. docs/quality.md says how they are made.
+MADE_ELSEWHERE = ("heads", "tokens_distilled")
+# What a token-wise student is loaded with. In `all_4bit` it drops nothing, and is no more than a 4-bit cache.
+BUDGETS = {
+    "usual": {},
+    **{f"one_in_{count}": {"keep_tokens": 1 / count} for count in (2, 8, 16)},
+    "all_4bit": {"keep_tokens": 1},
+}
 
 
 def rescaled(teacher):
@@ -60,17 +70,27 @@ def rescaled(teacher):
     return teacher
 
 
-def controls(name, student, teacher):
-    """The models that the student is to be compared with."""
-    if name == "standard":
-        ids = torch.zeros(2, 32, dtype=torch.long)
-        options = {"init": "copy", "window": 64, "calibration": ids, "progress": False}
-        control = HybridGDNForCausalLM.from_teacher(teacher, keep=student.config.kept_layers, **options)
-        control.config.window_only = True
-        yield "control", control
-    if student.config.window:
-        student.config.window_only = True
-        yield f"{name}_gdn_off", student
+def without_state():
+    """While this is entered, conversions train a student whose state has no weight."""
+    return mock.patch.object(pipeline, "hybrid_config", functools.partial(pipeline.hybrid_config, window_only=True))
+
+
+def share_for_equal_bytes(config, length):
+    """The `keep_tokens` at which a student with no state holds as many bytes after `length` tokens as with one."""
+    state_bytes = 4 * config.head_dim**2
+    entry_bytes = 2 * (config.head_dim * config.cache_bits // 8 + 2)
+    closed_tokens = length - TokenWiseMixer.exact_tokens(config)
+    return config.keep_tokens + state_bytes / entry_bytes / closed_tokens
+
+
+def budgets(name, config, names):
+    """The label of each row to be scored, and the changes to the student's configuration."""
+    if name == "tokens_no_state":
+        lengths = {"4k": 4096, "longest": min(config.max_position_embeddings, LONGEST)}
+        return {f"{name}_{key}": {"keep_tokens": share_for_equal_bytes(config, n)} for key, n in lengths.items()}
+    if name != "tokens":
+        return {name: {}}
+    return {f"{name}_{each}".removesuffix("_usual"): BUDGETS[each] for each in names}
 
 
 def converted(name, seed, teacher, arguments):
@@ -78,22 +98,29 @@ def converted(name, seed, teacher, arguments):
     folder = arguments.students and arguments.students / f"{name}-{seed}"
     if folder and folder.exists():
         return HybridGDNForCausalLM.from_pretrained(folder, dtype=teacher.dtype).to(teacher.device)
-    if name in DISTILLED:
-        raise SystemExit(f"{name} is not converted here. Distil it into {name}-{seed}, in the folder --students.")
+    if name in MADE_ELSEWHERE:
+        raise SystemExit(f"{name} is not converted here. Save it as {name}-{seed}, in the folder --students.")
     options = {key: arguments.data / value if key == "calibration" else value for key, value in RUNS[name].items()}
-    if name.endswith("_no_gaps"):
-        options["recipe"] = Recipe.named("standard_heads", polish_reach=0).for_size(teacher.num_parameters())
-    options |= {"seed": seed, "progress": False, "workspace": arguments.workspace}
-    student = HybridGDNForCausalLM.from_teacher(rescaled(teacher) if name.endswith("rescaled") else teacher, **options)
+    options |= {"seed": seed, "progress": False}
+    if name == "tokens_no_state":
+        with without_state():
+            student = HybridGDNForCausalLM.from_teacher(teacher, **options)
+    else:
+        source = rescaled(teacher) if name.endswith("rescaled") else teacher
+        student = HybridGDNForCausalLM.from_teacher(source, workspace=arguments.workspace, **options)
     if folder:
-        student.save_pretrained(folder, memory_only=student.config.kept_heads is not None)
+        student.save_pretrained(folder, memory_only=not student.mixer_class.replaces_attention)
     return student
 
 
 def facts(student):
     """What the conversion chose and cost."""
     report, config = student.conversion_report, student.config
-    row = {"kept": config.kept_layers if config.kept_heads is None else config.kept_heads, "device": report["device"]}
+    row = {
+        "kept": config.kept_heads or config.kept_layers,
+        "keep_tokens": config.keep_tokens,
+        "device": report["device"],
+    }
     row |= {key: report["polish"][key] for key in ("kl_before", "kl_after") if key in report.get("polish", {})}
     if report["layers"]:
         for key in ("error_before", "error_after"):
@@ -106,13 +133,13 @@ def facts(student):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("runs", nargs="+", choices=[*RUNS, *DISTILLED])
+    parser.add_argument("runs", nargs="+", choices=[*RUNS, *MADE_ELSEWHERE])
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every model")
     usual = MEASURES + CHAT_MEASURES
     parser.add_argument("--measures", nargs="*", choices=usual + LONGEST_RECALL, default=usual)
-    parser.add_argument("--controls", action="store_true", help="also score the same choice without its GDN")
+    parser.add_argument("--budgets", nargs="+", choices=BUDGETS, default=["usual"], help="at which to score `tokens`")
     parser.add_argument("--trials", type=int, default=100, help="for each recall task, and for chat")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
     parser.add_argument("--workspace", type=Path, help="share text and aligned layers among runs; voids their times")
@@ -126,11 +153,12 @@ def main():
     protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher, FACT_SEEDS[arguments.split])
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
-        others = controls(name, student, teacher) if arguments.controls else ()
-        for label, model in itertools.chain([(name, student)], others):
+        usual_budget = {"keep_tokens": student.config.keep_tokens}
+        for label, changes in budgets(name, student.config, arguments.budgets).items():
+            student.config.update(usual_budget | changes)
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
-            row |= protocol.score(model, arguments.measures) | {"trials": arguments.trials, "dtype": arguments.dtype}
-            row |= facts(student) if label == name else {}
+            row |= protocol.score(student, arguments.measures) | {"trials": arguments.trials, "dtype": arguments.dtype}
+            row |= facts(student)
             append_row(arguments.out, row)
             print(json.dumps(row), flush=True)
         torch.cuda.empty_cache()

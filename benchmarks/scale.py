@@ -6,7 +6,8 @@
     python benchmarks/scale.py 135m plain --out scale.jsonl
 
 `plain` is the paper's recipe done the plain way: fla's layer and eager AdamW, one layer after another.
-`standard_heads` is given no text: the teacher writes it, with SmolLM2's tokenizer and chat template.
+`standard_heads` makes the default student, and is given no text: the teacher writes it, with SmolLM2's
+tokenizer and chat template.
 """
 
 import argparse
@@ -99,7 +100,8 @@ def ours(arguments):
         if DEVICE.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        options = {"selection": "uniform" if recipe.paper else "kl", "output_device": "cpu", "progress": False}
+        options = {"keep": 0.25, "selection": "uniform" if recipe.paper else "kl"}
+        options |= {"output_device": "cpu", "progress": False}
         report = HybridGDNForCausalLM.from_teacher(folder, calibration=ids, recipe=recipe, **options).conversion_report
     return host.figures() | {"checkpoint_gb": round(size / 1e9, 2)} | device_figures(report)
 
@@ -115,13 +117,13 @@ def device_figures(report):
     }
 
 
-def heads(arguments):
+def token_wise(arguments):
     teacher = build(arguments.shape, layers=arguments.layers).cpu()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     given = {name: getattr(arguments, name) for name in ("steps", "polish_steps")}
     changes = {name: value for name, value in given.items() if value is not None}
-    options = {"keep_heads": 1 / 8, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    options = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
     recipe = Recipe.named("standard_heads", **changes) if changes else "standard"
     return device_figures(HybridGDNForCausalLM.from_teacher(teacher, recipe=recipe, **options).conversion_report)
 
@@ -138,7 +140,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
     row = {name: value for name, value in vars(arguments).items() if name != "out" and value is not None}
-    measure = {"plain": plain, "standard_heads": heads}.get(arguments.recipe, ours)
+    measure = {"plain": plain, "standard_heads": token_wise}.get(arguments.recipe, ours)
     row |= {"device": device_name(DEVICE)} | measure(arguments)
     append_row(arguments.out, row)
 

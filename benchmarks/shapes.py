@@ -1,11 +1,13 @@
 """Models with random weights at the shapes of real ones."""
 
+import collections
 import itertools
 import random
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hf_hybrid_gdn import HybridGDNConfig
 from hf_hybrid_gdn.teachers.wrapping import hybrid_config
 
 _FIELDS = (
@@ -18,17 +20,25 @@ SHAPES = {
     "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M
     "tiny": ("llama", (512, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
 }
-MODELS = ("heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
+MODELS = ("tokens", "heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def head_wise(teacher):
-    """An eighth of the heads are kept, drawn at random, so that the layers have uneven counts."""
-    layers = range(teacher.num_hidden_layers)
-    pairs = list(itertools.product(layers, range(teacher.num_key_value_heads)))
+    """A student of format 2. An eighth of the heads are kept, drawn at random, so that layers have uneven counts."""
+    layers, heads = range(teacher.num_hidden_layers), teacher.num_key_value_heads
+    pairs = list(itertools.product(layers, range(heads)))
     kept = sorted(map(list, random.Random(0).sample(pairs, max(len(pairs) // 8, 1))))
-    converted = [i for i in layers if sum(layer == i for layer, _ in kept) < teacher.num_key_value_heads]
-    return hybrid_config(teacher, converted, kept, window=256)
+    counts = collections.Counter(layer for layer, _ in kept)
+    layer_types = [{0: "linear_attention", heads: "full_attention"}.get(counts[i], "hybrid") for i in layers]
+    return HybridGDNConfig(teacher_config=teacher, layer_types=layer_types, kept_heads=kept, window=256)
+
+
+def token_wise(teacher):
+    """The default student, with shares drawn at random."""
+    rng, layers = random.Random(0), range(teacher.num_hidden_layers)
+    logits = [[rng.gauss(0, 2) for _ in range(teacher.num_key_value_heads)] for _ in layers]
+    return hybrid_config(teacher, layers, share_logits=logits, keep_tokens=0.25, cache_bits=4, window=256)
 
 
 def config_of(shape, model="teacher", layers=None):
@@ -42,6 +52,8 @@ def config_of(shape, model="teacher", layers=None):
     heads, size = fields["num_attention_heads"], fields["head_dim"]
     if model == "fast_teacher":  # nothing converted, so it decodes with our attention kernel and graph
         return hybrid_config(teacher)
+    if model == "tokens":
+        return token_wise(teacher)
     if model == "heads":
         return head_wise(teacher)
     if model == "qwen3_5":

@@ -19,6 +19,7 @@ from .convert.text.calibration import row_counts
 from .export import gguf_limits, qwen3_5
 from .model import HybridGDNConfig
 from .model.checkpoint.files import Report
+from .model.modeling_hybrid_gdn import mixer_class
 from .teachers.capture import MOST_ON_DEVICE
 from .teachers.loading import Source
 from .teachers.wrapping import hybrid_config
@@ -119,7 +120,7 @@ def _conversion_bytes(
     if writes_text:
         needs = {"sampling": teacher_bytes + teacher.cache_bytes(length)} | needs
     if method.needs_whole_teacher:
-        needs["selection"] = min(budget.polish_bytes(config, teacher_bytes, 0, length).values())
+        needs["survey"] = min(budget.polish_bytes(config, teacher_bytes, 0, length).values())
     if recipe.polish_steps:
         tokens = recipe.polish_batch_size * min(recipe.polish_length, config.max_position_embeddings)
         needs["polish"] = min(budget.polish_bytes(config, teacher_bytes, student.mixer_parameters, tokens).values())
@@ -128,7 +129,8 @@ def _conversion_bytes(
 
 def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
     obstacles = {
-        "Transformers, `hybrid-gdn serve` and vLLM": None,
+        "Transformers and `hybrid-gdn serve`": None,
+        "vLLM": None if mixer_class(config).page_layout(config) else "its plug-in has no pages for token-wise layers",
         "llama.cpp, after `hybrid-gdn export` to a .gguf file": gguf_limits.obstacle(config),
         "Other engines, after `hybrid-gdn export` to a folder": qwen3_5.obstacle(config, dtype),
     }
@@ -151,7 +153,7 @@ def plan(
         options: Any of `from_teacher`'s. Unless `device` is "cpu", the plan is for a GPU.
 
     Example:
-        >>> found = plan("HuggingFaceTB/SmolLM2-135M-Instruct", keep_heads="1/8", lengths=[8192])
+        >>> found = plan("HuggingFaceTB/SmolLM2-135M-Instruct", lengths=[8192])
         >>> found.student.cache_bytes[8192] < found.teacher.cache_bytes[8192] / 4
         True
     """
@@ -167,19 +169,22 @@ def plan(
     asked = asked or sorted({min(length, context) for length in _LENGTHS})
     converted = design.selection.converted(design.teacher)
     config = hybrid_config(
-        design.checkpoint, converted, readout=chosen.readout, **method.config_fields(design.selection)
+        design.checkpoint,
+        converted,
+        readout=chosen.readout,
+        **method.config_fields(design.teacher, design.selection, {}),
     )
 
-    # As in a conversion: a loaded teacher's own precision, or else fp32 on a CPU and the saved one elsewhere.
-    dtype = dtype or getattr(teacher, "dtype", None) or (None if on_cpu else design.checkpoint.dtype) or torch.float32
+    # As in a conversion: the teacher's own precision.
+    dtype = dtype or getattr(teacher, "dtype", None) or design.checkpoint.dtype or torch.float32
     student, source = Sizes.of(config, dtype), Sizes.of(design.teacher, dtype)
     needs = _conversion_bytes(config, student, source, design.recipe, chosen.calibration is None, 4 if on_cpu else 2)
     notes = []
     if needs.get("sampling", 0) > card_bytes:
         notes.append("The teacher does not fit on this card to write its own text. Give `calibration`.")
     if method.needs_whole_teacher:
-        if max(needs.get("polish", 0), needs.get("selection", 0)) > card_bytes:
-            notes.append("Choosing heads and the polish need the whole teacher on the card, and it does not fit.")
+        if max(needs.get("polish", 0), needs.get("survey", 0)) > card_bytes:
+            notes.append("The survey and the polish need the whole teacher on the card, and it does not fit.")
     elif needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:
         notes.append("The polish does not fit on this card and would be skipped, which leaves a poorer student.")
     return Plan(

@@ -49,10 +49,16 @@ def window(request):
     return request.param
 
 
-@pytest.fixture(params=["pure", "window", "heads"])
+@pytest.fixture(params=["pure", "window", "heads", "tokens"])
 def kind(request):
-    """The options that make each kind of student, for `from_teacher` and for `tiny.hybrid`."""
-    return {"pure": {}, "window": {"window": 5}, "heads": {"window": 5, "keep_heads": 0.4}}[request.param]
+    """The options that make each kind of student that can be loaded, for `tiny.hybrid` and `families.of_kind`."""
+    return tiny.STUDENTS[request.param]
+
+
+@pytest.fixture(params=["pure", "tokens"])
+def method(request):
+    """The options for each way to convert, for `from_teacher`."""
+    return tiny.STUDENTS[request.param]
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 """A tiny random teacher of every family, each with what sets it apart switched on, and a student for it."""
 
-import copy
+import collections
 
-import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
+from hf_hybrid_gdn.convert.recipe import Recipe
+from hf_hybrid_gdn.model import HybridGDNConfig
 from tests import tiny
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -68,14 +69,44 @@ def teacher(family, **options):
 def student(source, **options):
     """By default layer 2 is kept. The new weights are far from where they start, so that mistakes show."""
     usual = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False, "distributed": False}
-    usual |= {"selection": "uniform"} if "keep_heads" in options else {"keep": [2]}
-    model = HybridGDNForCausalLM.from_teacher(source, **usual | options)
+    if "keep_heads" in options:
+        usual["selection"] = "uniform"
+    elif "keep_tokens" not in options and not isinstance(options.get("keep"), list):
+        options["keep"] = [2]
+    model = HybridGDNForCausalLM.from_teacher(source, **usual | {"recipe": Recipe(ranking_steps=1)} | options)
     for index, block in enumerate(model.model.layers):
         if hasattr(block, "linear_attn"):
-            # A window runs on the teacher's projections, and so does the oracle.
-            adopted = getattr(block.linear_attn, "adopted", torch.nn.Identity())
-            taught = copy.deepcopy(adopted.state_dict())
-            own = ("a_proj", "b_proj", "g_proj", "decay_bias", "norm", "q_map", "k_map", "v_map", "far_proj")
             tiny.scramble(block.linear_attn, index)
-            block.linear_attn.load_state_dict({n: x for n, x in taught.items() if not n.startswith(own)}, strict=False)
+    if "keep_tokens" in options:
+        model.config.share_logits = [[1.0 - i, -0.5] if own else [] for i, own in enumerate(model.config.share_logits)]
     return model
+
+
+def format_2_student(source, window, keep=(2,), keep_heads=None, **options):
+    """A window student that keeps the layers `keep` or, with a list `keep_heads`, a head-wise one."""
+    choice = {"keep": list(keep)} if keep_heads is None else {"keep_heads": keep_heads}
+    stock = student(source, window=window, calibration=tiny.tokens(4, 2 * window + 32), **choice | options)
+    fields = stock.config.to_dict() | {"share_logits": None, "keep_tokens": None, "cache_bits": None, "far_limit": None}
+    if keep_heads is not None:
+        fields["kept_heads"] = sorted(map(list, keep_heads))
+        counts = collections.Counter(layer for layer, _ in keep_heads)
+        for layer, count in counts.items():
+            fields["layer_types"][layer] = FULL if count == stock.config.num_key_value_heads else "hybrid"
+    model = HybridGDNForCausalLM(HybridGDNConfig(**fields)).eval()
+    for index, block in enumerate(model.model.layers):
+        if hasattr(block, "linear_attn"):
+            tiny.scramble(block.linear_attn, index)
+    # A window layer holds the teacher's attention among its own weights.
+    own = model.state_dict()
+    taught = {name: x for name, x in stock.state_dict().items() if ".linear_attn." not in name}
+    taught = {name if name in own else name.replace(".self_attn.", ".linear_attn."): x for name, x in taught.items()}
+    model.load_state_dict(taught, strict=False)
+    model.generation_config, model.teacher_tokenizer = stock.generation_config, stock.teacher_tokenizer
+    return model
+
+
+def of_kind(source, window=None, keep_heads=None, **options):
+    """From one of `tiny.STUDENTS`."""
+    if window is None or "keep_tokens" in options:
+        return student(source, window=window, **options)
+    return format_2_student(source, window, keep_heads=keep_heads and [(1, 0), (2, 0), (2, 1)])

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
 
+from hf_hybrid_gdn.model.ops.token_wise.rounding import mixing_matrix
+
 SINKS = 4
 AttentionInterface.register("oracle", lambda module, q, k, v, mask, **kwargs: (module.oracle(q, k, v, **kwargs), None))
 
@@ -96,6 +98,110 @@ def headwise_layer(layer, kept, window, x, rotated, plain, scaling, softcap):
     return torch.einsum("htj,jhd->thd", weights[..., :-1], v) + weights[..., -1].T[..., None] * far_values
 
 
+def small_net(net, head, x):
+    return x @ net.direct[head] + F.silu(x @ net.up[head] + net.up_bias[head]) @ net.down[head]
+
+
+def rounded(vector, bits, is_key):
+    """As docs/model.md describes it. Only the fixed matrix is taken from the package."""
+    matrix = mixing_matrix(len(vector), vector.device, vector.dtype)
+    mixed = vector @ matrix
+    step = {4: 0.3352, 8: 0.0308}[bits] * mixed.square().mean().sqrt()
+    grid = torch.arange(2**bits) - (2**bits - 1) / 2
+    levels = grid[(mixed[:, None] / step - grid).abs().argmin(1)]
+    scale = mixed @ mixed / (levels @ mixed) if is_key else levels @ mixed / (levels @ levels)
+    return (scale * levels) @ matrix.T
+
+
+def turned_like(vector, before, after, reach):
+    """`vector`, turned pair by pair as `before` was to give `after`, to the nearest 256th of a circle."""
+    result = vector.clone()
+    for first in (d for d in range(len(vector)) if reach and d // reach % 2 == 0 and d + reach < len(vector)):
+        pair = [first, first + reach]
+        angle = (torch.complex(*after[pair]) / torch.complex(*before[pair])).angle()
+        turn = torch.polar(torch.ones(()), (angle * 128 / math.pi).round() * math.pi / 128)
+        result[pair] = torch.view_as_real(torch.complex(*vector[pair]) * turn)
+    return result
+
+
+def token_wise_head(layer, head, count, reach, rotated, plain, scaling, softcap):
+    """[T, G, D] for one key-value head, which keeps `count` tokens of each block, with explicit sets of tokens."""
+    config, stats = layer.config, layer.statistics
+    groups = config.num_attention_heads // config.num_key_value_heads
+    members = range(head * groups, (head + 1) * groups)
+    k, v, plain_k = (x[:, members[0]] for x in (rotated[1], rotated[2], plain[1]))
+    block = min(128, config.window)
+    exact, kept, dropped = [], {}, 0
+    state = torch.zeros(1, len(k[0]), len(k[0]))
+
+    def close(tokens):
+        nonlocal state
+        seen = {
+            j: (torch.stack([plain_k[j], v[j]]) - stats.entry_mean[head]) / stats.entry_deviation[head] for j in tokens
+        }
+        gates = {j: small_net(layer.key_gates, head, seen[j].flatten()) for j in tokens}
+        scores = {j: small_net(layer.token_score, head, seen[j].flatten())[0] for j in tokens}
+        candidates = [j for j in tokens if j >= SINKS]
+        chosen = sorted(candidates, key=lambda j: -(scores[j] + j % block / 2048))[:count]
+        middle = tokens[block // 2]
+        centres = turned_like(stats.code_centre[head, 0], plain_k[middle], k[middle], reach), stats.code_centre[head, 1]
+        for j in chosen:
+            kept[j] = [k[j], v[j]]
+            for part, (centre, unit) in enumerate(zip(centres, stats.code_unit[head], strict=True)):
+                if config.cache_bits < 16:
+                    kept[j][part] = centre + unit * rounded(
+                        (kept[j][part] - centre) / unit, config.cache_bits, part == 0
+                    )
+        for j in tokens:
+            decay = -layer.decay_bias.A_log[head].exp() * F.softplus(gates[j][1] + layer.decay_bias.dt_bias[head])
+            beta = (gates[j][0] + layer.write_bias.bias[head]).sigmoid() * (j in candidates and j not in chosen)
+            key, value = layer.k_map.weight[head] @ seen[j][0], layer.v_map.weight[head] @ seen[j][1]
+            state = delta_rule(state, key[None], value[None], decay[None], beta[None])
+        return len(candidates) - len(chosen)
+
+    def state_entry(member, t):
+        query = (plain[0][t, member] - stats.query_mean[member]) / stats.query_deviation[member]
+        logit, gate = small_net(layer.query_gates, member, query)
+        bias = layer.state_bias
+        logit = logit + bias.bias[member] + bias.growth[member] * math.log((dropped + 1) / 1024)
+        found = state[0].T @ (layer.q_map.weight[member] @ query)
+        found = found * (found.square().mean() + 1e-4).rsqrt() * layer.state_value.gain[member] * 2 * gate.sigmoid()
+        value = (layer.state_value.constant[member] + found) * stats.entry_deviation[head, 1] + stats.entry_mean[
+            head, 1
+        ]
+        return logit + bias.by_share[member] * math.log(4 * count / block + 0.04), value
+
+    outputs = []
+    for t in range(len(k)):
+        # The oldest block closes once the tokens after it fill the window on their own.
+        if t % block == 0 and len(exact) - block >= config.window:
+            newly_dropped = close(exact[:block])
+            dropped += newly_dropped * (exact[0] < (config.far_limit or math.inf))
+            exact = exact[block:]
+        exact.append(t)
+        entries = kept | {j: [k[j], v[j]] for j in {*exact, *range(min(SINKS, t + 1))}}
+        keys, values = (torch.stack(each) for each in zip(*entries.values(), strict=True))
+        for member in members:
+            scores, own_values = keys @ rotated[0][t, member] * scaling, values
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            if dropped and not config.window_only:
+                logit, value = state_entry(member, t)
+                scores, own_values = torch.cat([scores, logit[None]]), torch.cat([values, value[None]])
+            outputs.append(scores.softmax(0) @ own_values)
+    return torch.stack(outputs).unflatten(0, (-1, groups))
+
+
+def token_wise_layer(layer, counts, x, rotated, plain, scaling, softcap):
+    # RoPE turns the first channel together with the one with which it keeps its joint length.
+    def joint_growth(reach):
+        after, before = (keys[:, 0, [0, reach]].norm(dim=-1) for keys in (rotated[1], plain[1]))
+        return (after / before).std()
+
+    reach = 0 if rotated[1].equal(plain[1]) else min(range(1, layer.head_dim), key=joint_growth)
+    heads = [token_wise_head(layer, *each, reach, rotated, plain, scaling, softcap) for each in enumerate(counts)]
+    return torch.cat(heads, 1)
+
+
 def _behind_attention(attention, compute):
     """Have a stock attention module return `compute(x, rotated, plain, scaling, softcap)` in place of its softmax."""
     attention.config = copy.copy(attention.config)
@@ -124,7 +230,10 @@ def logits(teacher, student, ids):
     for index, (block, own) in enumerate(zip(stock.get_decoder().layers, student.model.layers, strict=True)):
         if (layer := getattr(own, "linear_attn", None)) is None:
             continue
-        if (pairs := student.config.kept_heads) is not None:
+        if student.config.share_logits is not None:
+            counts = student.config.kept_counts()[index]
+            _behind_attention(block.self_attn, functools.partial(token_wise_layer, layer, counts))
+        elif (pairs := student.config.kept_heads) is not None:
             kept = torch.tensor([[index, head] in pairs for head in range(student.config.num_key_value_heads)])
             kept = kept.repeat_interleave(student.config.num_attention_heads // len(kept))
             _behind_attention(block.self_attn, functools.partial(headwise_layer, layer, kept, window))

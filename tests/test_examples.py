@@ -21,7 +21,7 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     tiny.teacher(max_position_embeddings=8192, num_hidden_layers=4).save_pretrained(folder / TEACHER)
     tiny.tokenizer().save_pretrained(folder / TEACHER)
-    families.student(folder / TEACHER, keep_heads=0.5, window=8).save_pretrained(folder / "student")
+    families.student(folder / TEACHER, keep_tokens=0.5, window=8).save_pretrained(folder / "student")
     families.student(folder / TEACHER).save_pretrained(folder / "pure")
     return folder
 

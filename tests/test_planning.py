@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, plan
 from hf_hybrid_gdn.cli import app
+from hf_hybrid_gdn.convert.recipe import Recipe
 from hf_hybrid_gdn.evaluation.measures import cache_bytes
 from tests import families, tiny
 
@@ -20,13 +21,12 @@ def memory(model, length):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "mixtral"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_byte_counts_are_those_of_real_models(family, dtype, kind, tmp_path):
+def test_byte_counts_are_those_of_real_models(family, dtype, method, tmp_path):
     teacher = families.teacher(family).to(dtype)
     teacher.config.dtype = dtype
     teacher.config.save_pretrained(tmp_path)
     options = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False}
-    # A layer whose heads are all kept has no 8-byte token count, and a plan cannot know where scores will put them.
-    options |= kind | ({"selection": "uniform"} if "keep_heads" in kind else {"keep": "1/3"})
+    options |= method | {"recipe": Recipe(ranking_steps=1)}
     found = plan(tmp_path, lengths=[3, 100], **options)
     for footprint, model in (
         (found.teacher, teacher),
@@ -37,10 +37,10 @@ def test_byte_counts_are_those_of_real_models(family, dtype, kind, tmp_path):
         assert footprint.cache_bytes == {n: cache_bytes(model, tiny.tokens(1, n)[0]) for n in (3, 100)}
 
 
-def test_the_student_saves_memory_from_the_stated_length_on(kind):
+def test_the_student_saves_memory_from_the_stated_length_on(method):
     teacher = tiny.teacher()
-    student = families.student(teacher, **kind)
-    length = plan(teacher, **kind if "keep_heads" in kind else kind | {"keep": [2]}).break_even
+    student = families.student(teacher, **method)
+    length = plan(teacher, **method).break_even
     assert memory(student, length) < memory(teacher, length) and memory(student, length - 1) >= memory(
         teacher, length - 1
     )
@@ -55,10 +55,12 @@ def test_a_70b_model_is_planned_from_its_config_alone(tmp_path):
     assert figures["teacher"]["cache_bytes"]["131072"] == 40 * 2**30
     # 288 GB, less 141.1 of weights, hold three caches of 42.9. Less 163.3, they hold eleven of 11.0.
     assert figures["teacher"]["sequences"]["131072"] == 3 and figures["student"]["sequences"]["131072"] == 11
-    assert list(figures["engines"].values()) == [None] * 3 and "would be skipped" in figures["notes"][0]
+    assert list(figures["engines"].values()) == [None] * 4 and "would be skipped" in figures["notes"][0]
 
-    table = CliRunner().invoke(app, ["plan", str(tmp_path), "--window", "64", "--lengths", "32K"]).stdout
-    assert all(part in " ".join(table.split()) for part in ("10.74 GB", "have a window", "Give `calibration`"))
+    table = (
+        CliRunner().invoke(app, ["plan", str(tmp_path), "--keep", "25%", "--window", "64", "--lengths", "32K"]).stdout
+    )
+    assert all(part in " ".join(table.split()) for part in ("10.74 GB", "keeps a window", "Give `calibration`"))
 
 
 @pytest.mark.parametrize(

@@ -39,11 +39,11 @@ def test_the_commands(monkeypatch):
     assert (converted.exit_code, planned.exit_code, served) == (0, 0, ["out"])
     assert "Saved:" in converted.stdout and "Lost:" in converted.stdout
     assert "cache" in planned.stdout
-    assert len(AutoModelForCausalLM.from_pretrained("out").config.kept_heads) == 1
+    assert AutoModelForCausalLM.from_pretrained("out").config.keep_tokens == 0.25
 
 
 def test_the_python(capsys):
     (code,) = snippets("python")
     exec(code, {})
     assert "'generated_text': 'The best way to learn a language is" in capsys.readouterr().out.replace('"', "'")
-    assert len(AutoModelForCausalLM.from_pretrained("student").config.kept_heads) == 1
+    assert AutoModelForCausalLM.from_pretrained("student").config.keep_tokens == 0.25

@@ -20,6 +20,12 @@ SHAPE = {
     "eos_token_id": None,
     "pad_token_id": 0,
 }
+STUDENTS = {
+    "pure": {"keep": 0.25},
+    "window": {"keep": 0.25, "window": 5},
+    "heads": {"keep_heads": 0.4, "window": 5},
+    "tokens": {"keep_tokens": 0.4, "window": 5},
+}
 KINDS = {"G": "linear_attention", "A": "full_attention", "S": "sliding_attention"}
 
 
@@ -31,11 +37,17 @@ def scramble(model, seed):
             noise = noise * 0.5 - 1
         elif name.endswith("dt_bias"):
             noise = noise * 0.5 - 2
-        elif "norm" in name:
+        elif name.endswith("state_bias.bias"):
+            noise = noise + 4
+        elif "norm" in name or name.endswith(("gain", "growth")):
             noise = 1 + 0.2 * noise
         else:
             noise = noise * parameter.shape[-1] ** -0.5
         parameter.data.copy_(noise)
+    for name, buffer in model.named_buffers():
+        if "statistics" in name:
+            noise = 0.3 * torch.randn(buffer.shape, generator=generator)
+            buffer.copy_(noise.exp() if name.endswith(("deviation", "unit")) else noise)
     return model.eval()
 
 
@@ -48,14 +60,20 @@ def config(layer_types, family="llama", **options):
     return HybridGDNConfig(teacher_config=AutoConfig.for_model(family, **shape), layer_types=layer_types, **options)
 
 
-def hybrid(layers="GAG", seed=0, keep_heads=None, **options):
+def hybrid(layers="GAG", seed=0, keep_heads=None, keep=None, **options):
     """A student with one layer per letter: G for GDN, A for attention, S for sliding attention.
 
-    With any `keep_heads` it is head-wise, and its first G keeps head 1.
+    With `keep_tokens` it is token-wise, with uneven shares. Otherwise `window` makes one of format 2's window students
+    and, with any `keep_heads`, a head-wise one whose first G keeps head 1.
     """
     if "S" in layers:
         options = {"family": "qwen2", "sliding_window": 7, **options}
     layer_types = [KINDS[letter] for letter in layers]
+    if "keep_tokens" in options:
+        heads = range((SHAPE | options)["num_key_value_heads"])
+        logits = [[(-1.0) ** head * (0.4 + index) for head in heads] for index in range(len(layers))]
+        logits = [own if letter == "G" else [] for own, letter in zip(logits, layers, strict=True)]
+        options = {"cache_bits": 4, "share_logits": logits, **options}
     if keep_heads is not None:
         options["kept_heads"] = [[i, head] for i, letter in enumerate(layers) for head in (0, 1) if letter == "A"]
         if "G" in layers:

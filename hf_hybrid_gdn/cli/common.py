@@ -24,7 +24,9 @@ MORE, FILES, HUB = "More options", "Reading text", "The Hub"
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ...", show_default="cuda if there is one")]
 Dtype = Annotated[
     str | None,
-    typer.Option(help="float32, bfloat16 or float16.", show_default="as saved; CPU: float32", rich_help_panel=MORE),
+    typer.Option(
+        help="float32, bfloat16 or float16.", show_default="as saved; to run on a CPU: float32", rich_help_panel=MORE
+    ),
 ]
 Text = Annotated[
     str | None,

@@ -15,6 +15,7 @@ from ..model import HybridGDNForCausalLM
 from ..model.layers.hooks import Keywords
 from ..publish.verdict import verdict
 from ..teachers.loading import load_language_model
+from ..teachers.wrapping import placed
 from ..utils.capacity import out_of_memory_advice
 from ..utils.templates import Tokenizer
 from .common import console, errors
@@ -58,13 +59,17 @@ def _compare(
     student: HybridGDNForCausalLM, out: Path, teacher: str, text: TextSource | None, token: str | None
 ) -> None:
     hub = {"token": token, **hub_options(teacher, student.config)}
-    model = load_language_model(teacher, hub, dtype=student.dtype).to(student.device)
-    if student.device.type == "cpu":
-        result = evaluate(student, model, text, tasks=_tasks(student), record=True, **_CPU_EFFORT)
+    on_cpu = student.device.type == "cpu"
+    # Most CPUs are slow in half precision. The weights' values stay the same, so the figures are the student's.
+    running = placed(student, student.device, torch.float32) if on_cpu else student
+    model = load_language_model(teacher, hub, dtype=running.dtype).to(student.device)
+    if on_cpu:
+        result = evaluate(running, model, text, tasks=_tasks(student), record=True, **_CPU_EFFORT)
     else:
-        if not method_of(student.config).tunes_kernels:
+        if not student.mixer_class.tunes_kernels:
             student.config.recurrence_backend = "auto"
         result = evaluate_far(student, model, text)
+    student.conversion_report = running.conversion_report
     student.save_report(out)
     if not math.isfinite(result.model.perplexity):
         raise FloatingPointError(f"The student in {out} is broken: its perplexity is {result.model.perplexity}.")
@@ -74,7 +79,7 @@ def _compare(
         else:
             console.print(f"{label}: {sentence}")
     console.print(result, soft_wrap=False)
-    console.print(f"Sample: {_continuation(student, student.teacher_tokenizer)}")
+    console.print(f"Sample: {_continuation(running, student.teacher_tokenizer)}")
 
 
 def present(student: HybridGDNForCausalLM, out: Path, teacher: str, text: TextSource | None, token: str | None) -> None:

@@ -63,7 +63,9 @@ def distill(
     batch_size: Annotated[int, typer.Option(min=1, help="Rows per device and pass.")] = 4,
     gradient_accumulation_steps: Annotated[int, typer.Option(min=1, help="Passes per step.")] = 1,
     gradient_checkpointing: Annotated[bool, typer.Option(help="Save memory by recomputing activations.")] = False,
-    mixers_only: Annotated[bool, typer.Option(help="Train only the GDN layers.")] = False,
+    mixers_only: Annotated[
+        bool | None, typer.Option(help="Train only the new weights.", show_default="unless the layers are pure GDN")
+    ] = None,
     learning_rate: Annotated[float | None, typer.Option(**_RATE)] = None,
     mixer_learning_rate: Annotated[float | None, typer.Option(**_RATE)] = None,
     kl_direction: Annotated[str, typer.Option(help="forward or reverse.")] = "forward",

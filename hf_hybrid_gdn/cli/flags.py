@@ -13,7 +13,7 @@ from ..convert.methods import choose_method
 from ..convert.options import INITS, SELECTIONS
 from ..data.sources import TextSource, check_source
 from ..model.layers.hooks import Keywords
-from ..utils.quantities import parse_share
+from ..model.options import parse_share
 from .common import FILES, HUB, MORE, Dtype, Overwrite, Private, integers
 
 _ABLATIONS = "Ablations"
@@ -74,20 +74,24 @@ class PushFlags:
 
 @dataclass(frozen=True)
 class ConversionFlags:
+    keep_tokens: Annotated[
+        str | None,
+        typer.Option(help="The share of the old tokens that stay in the cache: 1/16 to 1.", show_default="1/4"),
+    ] = None
+    cache_bits: Annotated[int | None, typer.Option(help="4, 8, or 16 for no rounding.", show_default="4")] = None
+    window: Annotated[
+        int | None, typer.Option(help="Recent tokens that are attended to exactly.", show_default="256")
+    ] = None
     keep_heads: Annotated[
         str | None,
-        typer.Option(help="Make a head-wise student, the best kind. Heads to keep: 1/8, 0.125, 12.5%, or 7:2,8:0."),
+        typer.Option(help="Keep whole heads instead: 1/8, 0.125, 12.5%, or 7:2,8:0.", rich_help_panel=MORE),
     ] = None
     keep: Annotated[
         str | None,
         typer.Option(
-            help="Or replace whole layers. Those to keep: a share (0.25, 25%, 1/4), or indices (0,16 or 3,).",
-            show_default="0.25",
+            help="Keep whole layers, and make the others pure GDN, which can be exported: 1/4, 25%, 0,16 or 3,.",
+            rich_help_panel=MORE,
         ),
-    ] = None
-    window: Annotated[
-        int | None,
-        typer.Option(help="Recent tokens that are attended to exactly.", show_default="256 with --keep-heads"),
     ] = None
     calibration: Annotated[
         str | None,
@@ -121,6 +125,8 @@ class ConversionFlags:
             pairs = [pair.replace(":", ",") for pair in self.keep_heads.split(",") if pair.strip()]
             arguments["keep_heads"] = [integers(pair, "Each layer:head of --keep-heads") for pair in pairs]
         if (steps := arguments.pop("steps")) is not None:
-            method = choose_method(arguments["keep_heads"], arguments["keep"], self.window)
+            method = choose_method(
+                self.keep_tokens, self.cache_bits, arguments["keep_heads"], arguments["keep"], self.window
+            )
             arguments["recipe"] = dataclasses.replace(method.named_recipe(self.recipe, device_type), steps=steps)
         return arguments

@@ -10,7 +10,7 @@ from rich.table import Table
 from ..experiments.noisy_recall.cells import BATCH_SIZE, PUBLISHED, PUBLISHED_SEEDS, STEPS, Cell, published_rate
 from ..experiments.noisy_recall.experiment import run_experiment
 from ..model.checkpoint.atomic import staged
-from ..model.choices import check_choice
+from ..model.options import check_choice
 from ..utils.capacity import resolve_device
 from .common import Debug, Device, console, reporting_errors
 

@@ -10,21 +10,19 @@ import torch
 from tqdm.auto import tqdm
 
 from ..model import HybridGDNConfig
-from ..model.layers.mixer import Mixer
-from ..model.modeling_hybrid_gdn import mixer_class
 from ..teachers.teacher import Teacher
-from ..teachers.wrapping import placed
 from ..training.ranks import Ranks
 from ..training.stepping import seeded
-from ..training.workspace import Workspace
+from ..training.workspace import Result, Workspace
 from ..utils.capacity import out_of_memory_advice
 from ..utils.templates import Tokenizer
 from .recipe import Recipe
 
 # Random streams beside the layers' own, which are 0 and up.
-TEXT, PLANTING, PROBES, POLISH = range(-4, 0)
+RELAXATION, SURVEY, TEXT, PLANTING, PROBES, POLISH = range(-6, 0)
 _LESS_MEMORY = {
     "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
+    "survey": "The whole teacher must be on the device. Lower the recipe's `sequence_length` or `ranking_steps`.",
     "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
     "selection": "Lower the recipe's `held_out_tokens` or `sequence_length`, use recipe='quick', or list what to keep.",
     "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
@@ -38,6 +36,7 @@ class Job:
     Attributes:
         config: What the GDN layers are built from while they are trained.
         dtype: The finished student's precision.
+        survey: What the method has found out about all the layers.
     """
 
     teacher: Teacher
@@ -50,6 +49,7 @@ class Job:
     ranks: Ranks
     workspace: Workspace
     show_progress: bool
+    survey: Result = Result({})  # noqa: RUF009
 
     @property
     def settings(self) -> dict[str, object]:
@@ -58,16 +58,10 @@ class Job:
             "init": self.init,
             "recipe": dataclasses.asdict(self.recipe),
             "window": self.config.window,
+            "cache_bits": self.config.cache_bits,
             "seed": self.seed,
             "readout": self.config.readout,
         }
-
-    def empty_mixer(self, index: int) -> Mixer:
-        """A frozen mixer without values, for that layer."""
-        meta = torch.device("meta")
-        attention = placed(self.teacher.model.model.layers[index].self_attn, meta, torch.float32)
-        with meta:
-            return mixer_class(self.config).for_attention(self.config, index, attention).eval().requires_grad_(False)
 
     def random(self, stream: int) -> torch.Generator:
         return seeded(self.seed, stream)

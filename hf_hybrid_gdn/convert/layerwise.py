@@ -52,11 +52,6 @@ def _layers_at_once(teacher: Teacher, ids: Tensor, recipe: Recipe) -> int:
     return max(min(int(device_memory(teacher.device) * _SHARE_OF_MEMORY // each), _MOST_AT_ONCE), 1)
 
 
-def _half_lives(mixer: Mixer, x: Tensor) -> list[float]:
-    """Per head, the tokens in which the state halves at its mean decay on inputs `x`."""
-    return log_decay_to_half_life(mixer.decay_bias(mixer.decay_gate(x)).mean((0, 1))).tolist()
-
-
 def convert_layers(
     job: Job,
     method: Method,
@@ -74,7 +69,6 @@ def convert_layers(
         for layer in group:
             generator = job.random(layer.index)
             mixer, heads = method.start_mixer(job, layer, generator)
-            heads["half_life"] = _half_lives(mixer, torch.zeros(1, 1, job.config.hidden_size, device=layer.device))
             error = held_out_error(mixer, layer)
             if not math.isfinite(error):
                 raise FloatingPointError(
@@ -83,13 +77,14 @@ def convert_layers(
             report = {**heads, "error_before": error, "error_after": error, "diverged": False}
             converted[layer.index] = ConvertedLayer(mixer, report)
             if recipe.steps:
-                alignments.append(Alignment(mixer, layer, recipe, generator, method.condition))
+                relaxation = method.relaxation(job, [mixer], generator, is_polish=False)
+                alignments.append(Alignment(mixer, layer, recipe, generator, method.condition, relaxation))
         results = align(alignments, recipe.steps, progress, size if teacher.device.type == "cpu" else 1)
         for alignment, errors in zip(alignments, results, strict=True):
             converted[alignment.layer.index].report |= errors
             converted[alignment.layer.index].rates = alignment.rates
         for layer, result in zip(group, converted.values(), strict=True):
-            result.report["half_life_after"] = _half_lives(result.mixer, layer.sample())
+            result.report["half_life_after"] = log_decay_to_half_life(method.log_decay(result.mixer, layer)).tolist()
             result.mixer.cpu()
         progress(0 if recipe.steps else len(group))
         return converted

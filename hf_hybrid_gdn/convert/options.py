@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ..data.sources import check_source
-from ..model.choices import check_choice
 from ..model.configuration_hybrid_gdn import READOUTS
+from ..model.options import check_choice
 from ..utils.capacity import resolve_dtype
 from ..utils.outputs import check_writable
 from ..utils.templates import Tokenizer
@@ -26,6 +26,8 @@ SELECTIONS = ("kl", "uniform", "ppl", "ga_s2")
 class Options:
     """The arguments of `from_teacher`, which describes them."""
 
+    keep_tokens: float | str | None = None
+    cache_bits: int | None = None
     keep_heads: float | str | Sequence[Sequence[int]] | None = None
     keep: float | str | Sequence[int] | None = None
     window: int | None = None
@@ -60,7 +62,7 @@ class Options:
 
     @functools.cached_property
     def method(self) -> Method:
-        return choose_method(self.keep_heads, self.keep, self.window, self.selection)
+        return choose_method(self.keep_tokens, self.cache_bits, self.keep_heads, self.keep, self.window, self.selection)
 
     @property
     def hub(self) -> dict[str, object]:

@@ -15,9 +15,8 @@ from ..data.overlap import fingerprint
 from ..data.sources import TextSource
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.checkpoint.files import Report
-from ..model.choices import check_choice
 from ..model.layers.mixer import Mixer
-from ..model.modeling_hybrid_gdn import mixer_class
+from ..model.options import check_choice
 from ..teachers.loading import Source, is_finite, load_teacher
 from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity
@@ -33,6 +32,7 @@ from ..utils.templates import Tokenizer
 from .design import Design, design_for
 from .job import TEXT, Job, Stopwatch
 from .layerwise import ConvertedLayer
+from .methods.base import Method
 from .options import Options
 from .stages import align_stage, alignment_is_final, polish_stage, sample_stage
 from .text.calibration import Calibration, read_calibration
@@ -65,7 +65,7 @@ def _given_text(options: Options, design: Design, tokenizer: Tokenizer | None) -
     generator = seeded(options.seed, TEXT)
     source = TextSource.of(options.calibration)
     source = dataclasses.replace(source, token=source.token or options.token)
-    shortest = options.method.shortest_row(design.teacher)
+    shortest = options.method.shortest_row
     text = read_calibration(source, tokenizer, design.teacher, design.recipe, generator, shortest, options.progress)
     return options.method.prepare_text(text, tokenizer, design.recipe, generator)
 
@@ -73,18 +73,17 @@ def _given_text(options: Options, design: Design, tokenizer: Tokenizer | None) -
 def _warn_of_divergence(layers: Mapping[int, ConvertedLayer], used: Collection[int]) -> None:
     if diverged := [index for index in used if layers[index].report["diverged"]]:
         warnings.warn(
-            f"Layers {diverged} diverged or did not improve, and fell back to their best held-out state. "
-            "Give the recipe more steps or lower rates.",
+            f"Layers {diverged} diverged, and fell back to their best held-out state. Give the recipe lower rates.",
             stacklevel=4,
         )
 
 
-def _with_workspace(job: Job, folder: str | os.PathLike, given: Calibration | None) -> Job:
+def _with_workspace(job: Job, method: Method, folder: str | os.PathLike, given: Calibration | None) -> Job:
     """The job with a workspace of its own in `folder`, named after all that its results depend on."""
     context = {
         "device": job.teacher.device.type,
         "teacher": job.teacher.config.to_dict() | {"teacher_name_or_path": None},
-        "mixer": mixer_class(job.config).__name__,
+        "method": [type(method).__name__, method.learns_shares],
         "tokenizer": tokenizer_settings(job.tokenizer),
         "stops": job.teacher.model.generation_config.eos_token_id,
     }
@@ -113,7 +112,7 @@ def _delivered(
         warnings.warn(f"The student does not fit on {device}, so it is returned on the CPU.", stacklevel=4)
         delivered = placed(student, torch.device("cpu"), dtype, copy_tensors)
     # The teacher's own tensors were found finite when it was loaded.
-    if not all(is_finite(parameter) for parameter in delivered.parameters() if parameter.data_ptr() not in checked):
+    if not all(is_finite(tensor) for tensor in delivered.state_dict().values() if tensor.data_ptr() not in checked):
         raise FloatingPointError(f"The student's weights overflow {dtype}. Use dtype='bfloat16' or 'float32'.")
     return delivered.requires_grad_()
 
@@ -152,11 +151,13 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
         job = Job(
             teacher=teacher,
             tokenizer=tokenizer,
-            config=configure(teacher.convertible, recurrence_backend=_BACKEND, **method.config_fields(None)),
+            config=configure(
+                teacher.convertible, recurrence_backend=_BACKEND, **method.config_fields(teacher.config, None, {})
+            ),
             init=options.init,
             recipe=design.recipe,
             seed=options.seed,
-            dtype=resolve_dtype(options.dtype) or (torch.float32 if is_named and device.type == "cpu" else model.dtype),
+            dtype=resolve_dtype(options.dtype) or model.dtype,
             ranks=ranks,
             workspace=Workspace(),
             show_progress=options.progress and ranks.rank == 0,
@@ -166,13 +167,15 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
 
         if selection.converted(job.config):
             if options.workspace is not None:
-                job = _with_workspace(job, options.workspace, given)
+                job = _with_workspace(job, method, options.workspace, given)
             text = given
             if text is None:
                 with watch.stage("sampling"):
                     text = sample_stage(job, method)
             report["calibration"] = _text_report(text, given is not None)
 
+            with watch.stage("survey"):
+                job = dataclasses.replace(job, survey=method.survey(job, text))
             if selection.needs_scores and not selection.compares_mixers:
                 with watch.stage("selection"):
                     selection = method.select(job, text, {}, selection)
@@ -194,11 +197,15 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
             del layers  # those that were not selected would hold their memory while the student is copied
 
         config = configure(
-            mixers, dtype=job.dtype, teacher_revision=origin["commit"], **method.config_fields(selection)
+            mixers,
+            dtype=job.dtype,
+            teacher_revision=origin["commit"],
+            **method.config_fields(teacher.config, selection, mixers),
         )
         student = assemble(config, teacher.weights, mixers, model_class)
         # A teacher that was loaded here, and that has only been read, can hand its tensors over.
         student = _delivered(student, output_device, job.dtype, copy_tensors=not is_named or device.type == "cpu")
+        report |= method.findings(student, tokenizer)
     ranks.close()
 
     student.generation_config = copy.deepcopy(model.generation_config)

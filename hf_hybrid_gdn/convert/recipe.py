@@ -9,6 +9,7 @@ _MAY_BE_ZERO = (
     "polish_steps",
     "repeats",
     "chat_share",
+    "copy_share",
     "lookups",
     "gate_steps",
     "polish_short_length",
@@ -38,13 +39,15 @@ class Recipe:
         polish_rate: The polish's learning rates, as a share of the alignment's.
         paper: Follow the paper: absolute and constant rates; a frozen output projection, norm and convolution;
             and no use of the teacher's biases and Q/K norms.
-        chat_share: With `keep_heads`, the share of the pieces of the teacher's text that are chats about passages.
-        lookups: With `keep_heads`, the sets of look-alike records planted in every 1,024 tokens.
-        ranking_steps: With `keep_heads`, the rows on which the heads are scored.
-        gate_steps: With `keep_heads`, further rows on which the best heads compete for the budget.
+        chat_share: The share of the pieces of the teacher's text that are chats about passages. Pure GDN layers use
+            neither this field nor the next four.
+        copy_share: The share of the pieces in which a long span is copied or edited.
+        lookups: The sets of look-alike records planted in every 1,024 tokens.
+        ranking_steps: The rows on which the teacher's attention to each token and head is measured.
+        gate_steps: The small steps in which each head's token scores are fitted to that attention.
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
-        far_limit: Unless 0, a head-wise memory's score stops growing once this many tokens have left the window.
-            A memory does harm if it is trusted ever more beyond the rows that it was trained on.
+        far_limit: The state's logit stops growing once this many tokens have left the window. 0 is the length of the
+            longest training row: a state does harm if it is trusted ever more beyond that.
         polish_reach: Unless 0, half of the long polishing steps take a single sequence with a gap in the student's
             positions, which then go up to this or to the teacher's context. It teaches recall from that far back.
 
@@ -67,9 +70,10 @@ class Recipe:
     polish_rate: float = 0.1
     paper: bool = False
     chat_share: float = 0.5
+    copy_share: float = 0.1
     lookups: float = 1.0
     ranking_steps: int = 8
-    gate_steps: int = 0
+    gate_steps: int = 100
     polish_short_length: int = 0
     far_limit: int = 0
     polish_reach: int = 0
@@ -83,7 +87,7 @@ class Recipe:
             if not number or value < 0 or (value == 0 and field.name not in _MAY_BE_ZERO):
                 bound = "0 or more" if field.name in _MAY_BE_ZERO else "above 0"
                 raise ValueError(f"Recipe.{field.name} must be a {'whole ' * whole}number, {bound}, not {value!r}.")
-        for share in ("repeats", "chat_share"):
+        for share in ("repeats", "chat_share", "copy_share"):
             if getattr(self, share) > 1:
                 raise ValueError(f"Recipe.{share} is a share from 0 to 1, not {getattr(self, share)}.")
         if self.sequence_length < 2:
@@ -92,7 +96,7 @@ class Recipe:
     def for_size(self, parameters: int) -> "Recipe":
         """Fewer steps for a large teacher, so that it too converts in minutes: half at 8 times the size."""
         share = min((_FULL_STEPS_UP_TO / parameters) ** (1 / 3), 1.0)
-        steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "gate_steps", "polish_steps")}
+        steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "polish_steps")}
         return dataclasses.replace(self, **steps)  # type: ignore[arg-type]
 
     def as_named_for(self, parameters: int) -> "Recipe":
@@ -101,7 +105,9 @@ class Recipe:
 
     @classmethod
     def named(cls, name: str, **changes: float) -> "Recipe":
-        """`paper`, `quick`, `standard`, or the last two as they are with `keep_heads`, with any fields changed.
+        """`paper`, `quick`, `standard`, or `quick_heads` and `standard_heads`, with any fields changed.
+
+        The last two are what the names `quick` and `standard` stand for unless the layers are pure GDN.
 
         Example:
             >>> Recipe.named("standard_heads", polish_steps=1000).sequence_length
@@ -124,23 +130,19 @@ RECIPES = {
         repeats=0.75,
         polish_steps=200,
     ),
-    "quick_heads": Recipe(
-        steps=16, sequence_length=1024, tokens=16_384, held_out_tokens=1024, gate_rate=0.06, far_limit=256
-    ),
+    "quick_heads": Recipe(steps=12, sequence_length=1024, tokens=12_288, held_out_tokens=1024, ranking_steps=8),
     "standard_heads": Recipe(
-        steps=80,
+        steps=100,
         sequence_length=4096,
         tokens=786_432,
         held_out_tokens=8192,
-        gate_rate=0.06,
-        polish_steps=360,
+        projection_rate=0.04,
+        polish_steps=300,
         polish_length=8192,
         polish_short_length=1024,
         polish_rate=0.5,
         lookups=0.75,
         ranking_steps=16,
-        gate_steps=40,
-        far_limit=8192,
         polish_reach=32_768,
     ),
 }

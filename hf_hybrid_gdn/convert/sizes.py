@@ -38,7 +38,7 @@ class Sizes:
             parameters=sum(p.numel() for p in model.parameters()),
             mixer_parameters=sum(p.numel() for mixer in mixers for p in mixer.parameters()),
             weight_bytes=sum(p.numel() * (4 if p in exact else dtype.itemsize) for p in model.parameters()),
-            cache_bytes=functools.partial(model.model.cache_bytes, itemsize=dtype.itemsize),
+            cache_bytes=functools.partial(model.model.cache_bytes, dtype=dtype),
         )
 
     @classmethod

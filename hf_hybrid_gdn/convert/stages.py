@@ -1,5 +1,6 @@
 """The stages of a conversion: which rank computes each, and what the workspace keeps of it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -10,7 +11,7 @@ from ..model.layers.mixer import Mixer
 from ..teachers.wrapping import placed
 from ..training.workspace import Result
 from .align.polish import polish, polish_plan
-from .job import PLANTING, POLISH, TEXT, Job
+from .job import PLANTING, POLISH, RELAXATION, TEXT, Job
 from .layerwise import ConvertedLayer, convert_layers
 from .methods.base import Method
 from .text.calibration import Calibration
@@ -33,7 +34,7 @@ def alignment_is_final(job: Job, method: Method, text: Calibration, converted: i
     """Whether aligned layers can be held in the student's precision, which halves their memory: no polish follows."""
     if method.needs_whole_teacher or job.dtype != job.teacher.dtype:
         return False
-    mixers = dict.fromkeys(range(converted), job.empty_mixer(job.teacher.convertible[0]))
+    mixers = dict.fromkeys(range(converted), method.empty_mixer(job, job.teacher.convertible[0]))
     return not job.recipe.polish_steps or polish_plan(job.teacher, mixers, text, job.recipe) == "skip"
 
 
@@ -43,7 +44,7 @@ def align_stage(
     """The layers `indices`, started and aligned, and those of them that this rank found in the workspace."""
 
     def restored(index: int, result: Result) -> ConvertedLayer:
-        mixer = job.empty_mixer(index)
+        mixer = method.empty_mixer(job, index)
         mixer.load_state_dict(result.tensors, assign=True)
         return ConvertedLayer(mixer, **result.facts)
 
@@ -78,11 +79,12 @@ def polish_stage(
     """`mixers`, polished at a share of the rates at which their `layers` were aligned, and the report."""
     report = None
     if job.ranks.rank == 0:
+        relax = functools.partial(method.relaxation, job, generator=job.random(RELAXATION), is_polish=True)
         may_skip = not method.needs_whole_teacher
         rates = {index: layer.rates for index, layer in layers.items()}
         with job.progress("Polishing", job.recipe.polish_steps) as progress:
             mixers, report = polish(
-                job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress, may_skip
+                job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress, may_skip, relax
             )
     if job.ranks.size > 1:
         mixers = {index: placed(mixer, torch.device("cpu"), torch.float32) for index, mixer in mixers.items()}

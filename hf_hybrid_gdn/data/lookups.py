@@ -5,7 +5,7 @@ The wording is not that of any task in `evaluate`.
 
 import random
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -63,17 +63,18 @@ def fragments(tokens: Tokens) -> list[Tokens]:
 
 
 def mixed_pieces(
-    samples: Sequence[Tokens], chats: Sequence[Tokens], length: int, chat_share: float, rng: random.Random
+    samples: Sequence[Tokens], draw_whole: Callable[[], Tokens | None], length: int, rng: random.Random
 ) -> list[Tokens]:
-    """At least `length` tokens of whole chats and of samples, in pieces between which a record may go.
+    """At least `length` tokens, in pieces between which a record may go.
 
+    Each piece is what `draw_whole` gives, such as a chat, or a part of a sample if it gives None.
     Half of the samples break off and go on later, as a topic does in a long document.
     """
     pieces: list[Tokens] = []
     held_back: list[list[Tokens]] = []
     while sum(map(len, pieces)) < length:
-        if chats and rng.random() < chat_share:
-            pieces.append(rng.choice(chats))
+        if (whole := draw_whole()) is not None:
+            pieces.append(whole)
         elif held_back and rng.random() < 0.5:
             pieces += held_back.pop(0)
         else:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from transformers import TrainingArguments
 
-from ..model.choices import check_choice
+from ..model.options import check_choice
 from ..utils.quantities import token_count
 
 STAGES = ("kl", "align")
@@ -33,7 +33,7 @@ class HybridDistillationArguments(TrainingArguments):
     kl_direction: str = _option("forward", "forward is KL(teacher || student); reverse is the other way.")
     temperature: float = _option(1.0, "Softens both distributions. The KL is multiplied by its square.")
     cross_entropy_weight: float = _option(0.0, "The share of the loss, from 0 to 1, that is on the text's own tokens.")
-    mixers_only: bool = _option(False, "Train only the GDN layers in the kl stage, as align always does.")
+    mixers_only: bool | None = _option(None, "Train only the new weights. By default so if the teacher is frozen.")
     mixer_learning_rate: float | None = _option(None, "The GDN layers' rate. By default learning_rate.")
     learning_rate: float | None = _option(None, "The other weights' rate. By default relative to each tensor's scale.")
     teacher_share: float = _option(0.0, "The share of rows that the teacher writes. With no data it writes them all.")

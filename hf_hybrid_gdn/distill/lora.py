@@ -12,6 +12,7 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "a_proj", "b
 _MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "shared_mlp.input_linear", "shared_mlp.output_linear")
 _IN_FULL = ("decay_bias", "conv1d", "linear_attn.norm", "q_map", "k_map", "v_map")
 _MEMORY_GATES = ("linear_attn.gates", "write_bias", "far_bias", "output_bias")
+_TOKEN_GATES = ("key_gates", "query_gates", "state_bias", "state_value")
 
 
 def register_default_targets() -> None:
@@ -36,5 +37,5 @@ def lora_config(r: int = 16, *, mlp: bool = False, **options: Any) -> LoraConfig
         "task_type": "CAUSAL_LM",
         "target_modules": [*_PROJECTIONS, *(_MLP if mlp else ())],
     }
-    in_full = [*_IN_FULL, *_MEMORY_GATES, *(options.pop("modules_to_save", None) or ())]
+    in_full = [*_IN_FULL, *_MEMORY_GATES, *_TOKEN_GATES, *(options.pop("modules_to_save", None) or ())]
     return LoraConfig(r=r, modules_to_save=in_full, **defaults | options)

@@ -206,10 +206,11 @@ class HybridDistillationTrainer(Trainer):
             warnings.warn("Every learning rate is 0, so this run changes nothing.", stacklevel=3)
         only_mixers = all(map(in_mixer, self._rates))
         is_packed = isinstance(self.train_dataset, data.RowStream)
-        if only_mixers and is_packed and self.sequence_length <= self._method.exact_tokens(config):
+        exact_tokens = self.student.mixer_class.exact_tokens(config)
+        if only_mixers and is_packed and self.sequence_length <= exact_tokens:
             raise ValueError(
                 f"No token of a row of {self.sequence_length} leaves the window of {config.window}, so the memory "
-                f"would learn nothing. Set `sequence_length` (--sequence-length) to {2 * config.window} or more."
+                f"would learn nothing. Set `sequence_length` (--sequence-length) to {2 * exact_tokens} or more."
             )
 
     def _check_finite(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..convert.recipe import Recipe
 from ..model import HybridGDNForCausalLM
@@ -28,8 +29,12 @@ def in_mixer(name: str) -> bool:
 class TrainedWeights:
     """Freezes what the stage does not train, until `release`."""
 
-    def __init__(self, student: nn.Module, args: HybridDistillationArguments) -> None:
-        mixers_only = args.stage == "align" or args.mixers_only
+    def __init__(self, student: PreTrainedModel, args: HybridDistillationArguments) -> None:
+        mixers_only = args.mixers_only
+        if mixers_only is None:
+            # Whoever has added adapters means to train them.
+            mixers_only = not (student.mixer_class.replaces_attention or hasattr(student, "peft_config"))
+        mixers_only = mixers_only or args.stage == "align"
         self.before = [(parameter, parameter.requires_grad, parameter.dtype) for parameter in student.parameters()]
         chosen = {
             p for name, p in student.named_parameters() if p.requires_grad and (in_mixer(name) or not mixers_only)
@@ -75,7 +80,7 @@ def _mixer_rates(block: Any, share: float) -> dict[str, float]:
         if "lora_" not in name
     }
     weights = {name: weight for name, weight in weights.items() if name in mixer.roles}
-    x = _typical_inputs(block, mixer.config.hidden_size, weights["norm.weight"].device)
+    x = _typical_inputs(block, mixer.config.hidden_size, next(iter(weights.values())).device)
     rates = relative_rates(mixer, x, recipe.projection_rate, recipe.gate_rate, weights)
     return {name: share * rate for name, rate in rates.items()}
 

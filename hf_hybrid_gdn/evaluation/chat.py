@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..model.checkpoint.files import Report
-from ..teachers.sampling import stop_tokens, without_cudnn_attention
+from ..model.ops.attention.reference import without_cudnn_attention
+from ..teachers.sampling import stop_tokens
 from ..training.divergence import Divergence
 from ..utils.templates import Tokenizer
 from .prompts import Prompt

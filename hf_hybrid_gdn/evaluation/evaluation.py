@@ -16,7 +16,7 @@ from ..convert.methods import method_of
 from ..data.overlap import overlaps
 from ..data.sources import check_source, read_tokens, windows
 from ..model import HybridGDNConfig
-from ..model.choices import check_choice
+from ..model.options import check_choice
 from ..teachers.loading import Source, load_language_model
 from ..teachers.parity import evaluating
 from ..utils.capacity import out_of_memory_advice, resolve_device, resolve_dtype

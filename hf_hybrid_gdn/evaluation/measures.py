@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..data.passkeys import Probe
-from ..teachers.sampling import without_cudnn_attention
+from ..model.ops.attention.reference import without_cudnn_attention
 from .results import PositionBand, RecallCell
 
 _POSITIONS_AT_ONCE = 512

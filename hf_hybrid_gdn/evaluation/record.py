@@ -29,6 +29,8 @@ def _state(model: PreTrainedModel, as_version_1: bool = False) -> str | None:
         return None
     read = {"orthogonal": share} if (share := getattr(model.config, "orthogonal_share", 0)) else {}
     settings = {"window_only": model.config.window_only} | read
+    if model.config.keep_tokens is not None:  # figures hold only for the budget that they were measured at
+        settings |= {name: getattr(model.config, name) for name in ("keep_tokens", "cache_bits", "window")}
     return _version_1_identity(settings, weights) if as_version_1 else identity(settings, weights)
 
 

@@ -21,7 +21,7 @@ _POOR_CHAT_KL = 0.15
 # How much further from the teacher's perplexity the last positions may be than the first.
 _DRIFT = 1.25
 _HABIT_NAMES = {"stops": "answers that stop", "loops": "answers that loop", "valid_json": "valid JSON when asked"}
-USUAL_ADVICE = "Convert with `keep_heads` (--keep-heads 1/8), which stays far closer to the teacher."
+USUAL_ADVICE = "Convert without `keep`, for a token-wise student, which stays far closer to the teacher."
 
 
 @dataclass(frozen=True)

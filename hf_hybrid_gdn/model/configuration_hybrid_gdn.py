@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import itertools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +16,9 @@ from .cache.layer_types import FULL, HYBRID, LINEAR, SLIDING, attention_types
 from .checkpoint.files import Report
 from .checkpoint.remote_code import AUTO_MAP, write_remote_code
 from .checkpoint.versions import FORMAT_VERSION, check_version, version_1_teacher
-from .choices import check_choice
 from .ops.backends import BACKENDS
+from .ops.token_wise.settings import FIXED_LOGIT, head_counts
+from .options import check_cache_bits, check_choice, check_keep_tokens, check_window
 
 READOUTS = ("plain", "orthogonal")
 # Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
@@ -55,16 +58,19 @@ class HybridGDNConfig(PreTrainedConfig):
         teacher_config: The configuration of the teacher's text model. It is copied.
         layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN).
             By default every fourth layer from layer 0 is full attention.
-        kept_heads: For a head-wise student, the [layer, key-value head] pairs that keep full attention. Its other
-            heads, in the layers of type `"linear_attention"` and `"hybrid"`, have a window and a memory.
+        share_logits: For a token-wise student, each layer's logits, one for each key-value head, or none for a layer
+            that is not converted. The higher a head's logit, the larger its part of `keep_tokens`.
+        keep_tokens: The share of the tokens beyond the window that stay in the cache, over all those heads.
+        cache_bits: What they are rounded to: 4, 8, or 16 for no rounding.
+        kept_heads: If the shares were fixed by head, the [layer, key-value head] pairs that keep every token.
         teacher_name_or_path: The model this one was converted from.
         teacher_revision: Its commit on the Hub, if that is known.
         conv_kernel_size: Width of the GDN layers' causal convolution.
-        window: If set, GDN layers attend exactly to this many recent tokens, and the recurrence carries the rest.
+        window: If set, GDN layers see at least this many recent tokens exactly, and the recurrence carries the rest.
         window_sinks: How many of a document's first tokens stay in the window.
-        far_limit: If set, a head-wise memory's score stops growing once this many tokens have left the window.
+        far_limit: If set, the state's logit stops growing once this many tokens have left the window.
         layers_without_rope: Layers whose queries and keys carry no rotation for the recurrence to undo.
-        window_only: Switch the recurrence off and leave only the window, for ablations.
+        window_only: Switch the GDN state off, for ablations.
         readout: `"plain"`, or `"orthogonal"` to read the state through Newton-Schulz steps. Read on every call.
         readout_fade: How far, from 0 to 1, the orthogonal read has been faded into the plain one.
         recurrence_backend: `"auto"`, `"fla"`, `"chunked"` or `"reference"`. Read on every call, and never saved.
@@ -83,6 +89,9 @@ class HybridGDNConfig(PreTrainedConfig):
     # Not `text_config`: under that name, Transformers' caches would follow the teacher's `layer_types`.
     teacher_config: Any = None
     layer_types: list[str] = dataclasses.field(default_factory=list)
+    share_logits: list[list[float | int]] | None = None
+    keep_tokens: float | int | None = None
+    cache_bits: int | None = None
     kept_heads: list[list[int]] | None = None
     teacher_name_or_path: str | None = None
     teacher_revision: str | None = None
@@ -162,12 +171,36 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError(f"`far_limit` is a count of tokens, 1 or more, or None; not {self.far_limit}.")
         if self.kept_heads is not None and self.window is None:
             raise ValueError("The heads that are not in `kept_heads` attend to a window: set `window` too.")
+        self.check_budget()
         for index, layer_type in enumerate(self.layer_types):
-            partly_kept = 0 < len(self.kept_heads_in(index)) < self.num_key_value_heads
+            partly_kept = self.share_logits is None and 0 < len(self.kept_heads_in(index)) < self.num_key_value_heads
             if partly_kept != (layer_type == HYBRID):
                 raise ValueError(f"Layer {index} is of type {HYBRID!r} if and only if `kept_heads` has a part of it.")
         if self.window_only and self.window is None:
             raise ValueError("`window_only` leaves only the window: set `window` too.")
+
+    def check_budget(self) -> None:
+        """Refuse a `keep_tokens`, `cache_bits` or `window` that this student cannot run with."""
+        if self.share_logits is None:
+            if self.keep_tokens is not None or self.cache_bits is not None:
+                raise ValueError(
+                    "`keep_tokens` and `cache_bits` are for token-wise students, and this is another kind. "
+                    "Convert its teacher again, without `keep`."
+                )
+            return
+        expected = [self.num_key_value_heads * (layer_type == LINEAR) for layer_type in self.layer_types]
+        logits = list(itertools.chain.from_iterable(self.share_logits))
+        if list(map(len, self.share_logits)) != expected or not all(map(math.isfinite, logits)):
+            raise ValueError("`share_logits` needs a finite number for each key-value head of each converted layer.")
+        check_cache_bits(self.cache_bits)
+        check_window(self.window, self.max_position_embeddings)
+        if self.has_learned_shares:
+            check_keep_tokens(self.keep_tokens)
+        elif logits and self.keep_tokens not in (logits.count(FIXED_LOGIT) / len(logits), 1):
+            raise ValueError(
+                f"This student's shares were fixed by `keep_heads` or `keep`, so `keep_tokens` cannot be "
+                f"{self.keep_tokens}. Convert its teacher without those for a student that takes any share."
+            )
 
     def convert_rope_params_to_dict(self, **kwargs: object) -> dict[str, object]:
         """The teacher's configuration has done this, in its family's way."""
@@ -180,7 +213,14 @@ class HybridGDNConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: object) -> PreTrainedConfig:
         # A later format may change a field's type, and that error would come first and say nothing useful.
         check_version(config_dict.get("format_version", FORMAT_VERSION))
-        return super().from_dict(config_dict, **kwargs)
+        # Transformers would set these after all checks.
+        checks: dict[str, Callable[[object], float]]
+        checks = {"keep_tokens": check_keep_tokens, "cache_bits": check_cache_bits, "window": check_window}
+        given = {name: kwargs.pop(name) for name in checks if name in kwargs}
+        budget = {name: checks[name](value) for name, value in given.items() if value is not None}
+        if "window" in budget and config_dict.get("window") is None:
+            raise ValueError("This student's GDN layers have no window. Convert its teacher again, without `keep`.")
+        return super().from_dict(config_dict | budget, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: object) -> None:
         """As in Transformers, with the model's code."""
@@ -225,6 +265,17 @@ class HybridGDNConfig(PreTrainedConfig):
     def kept_layers(self) -> list[int]:
         """Indices of the layers that are softmax attention throughout."""
         return [i for i, layer_type in enumerate(self.layer_types) if layer_type in (FULL, SLIDING)]
+
+    @property
+    def has_learned_shares(self) -> bool:
+        """Whether it is token-wise, with shares that were not fixed by `keep_heads` or `keep`."""
+        return any(abs(logit) != FIXED_LOGIT for layer in self.share_logits or [] for logit in layer)
+
+    def kept_counts(self) -> list[tuple[int, ...]]:
+        """For each layer of a token-wise student, how many tokens of a block each key-value head keeps."""
+        self.check_budget()
+        assert self.share_logits is not None and self.keep_tokens is not None and self.window is not None
+        return head_counts(self.share_logits, self.keep_tokens, self.window)
 
     def kept_heads_in(self, layer_idx: int) -> list[int]:
         return [head for layer, head in self.kept_heads or [] if layer == layer_idx]

@@ -37,10 +37,11 @@ from .layers.adoption import Adopter, family_of
 from .layers.gated_delta_net import GatedDeltaNet
 from .layers.headwise import HeadwiseMemory
 from .layers.mixer import Mixer
+from .layers.token_wise import TokenWiseMixer
 from .layers.window import WindowedGatedDeltaNet
 from .ops.attention.reference import soft_capped
 from .wrapper.blocks import wire_block
-from .wrapper.masks import Masks, flash_boundaries, prepare_masks
+from .wrapper.masks import Masks, flash_boundaries, positions_after_pads, prepare_masks
 from .wrapper.norms import use_fast_norms
 
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
@@ -54,6 +55,8 @@ def decoder_class(config: HybridGDNConfig) -> type[PreTrainedModel]:
 
 def mixer_class(config: HybridGDNConfig) -> type[Mixer]:
     """The class of a student's mixers. This is the one place where its kind is read from a configuration."""
+    if config.share_logits is not None:
+        return TokenWiseMixer
     if config.kept_heads is not None:
         return HeadwiseMemory
     return GatedDeltaNet if config.window is None else WindowedGatedDeltaNet
@@ -64,7 +67,15 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _skip_keys_device_placement = ["cache", "mixer"]
-    _keep_in_fp32_modules_strict = ["A_log", "dt_bias", "write_bias", "far_bias", "output_bias"]
+    _keep_in_fp32_modules_strict = [
+        "A_log",
+        "dt_bias",
+        "write_bias",
+        "far_bias",
+        "output_bias",
+        "state_bias",
+        "statistics",
+    ]
     _supports_flash_attn = True
     _supports_sdpa = True
     _can_compile_fullgraph = True
@@ -73,6 +84,7 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         # Gemma 2, for one, caps its scores, which SDPA cannot do.
         self._supports_sdpa = decoder_class(config)._supports_sdpa
         super().__init__(config)
+        config.check_budget()
         self.mixer_class = mixer_class(config)
 
     def _grouped_mm_can_dispatch(self) -> bool:
@@ -148,9 +160,9 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         else:
             self.adopted._init_weights(module)
 
-    def cache_bytes(self, length: int, itemsize: int) -> int:
-        """The default cache's size for one sequence of `length` tokens, if activations take `itemsize` bytes."""
-        per_token = 2 * self.config.num_key_value_heads * self.config.head_dim * itemsize
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        """The default cache's size for one sequence of `length` tokens, with activations of `dtype`."""
+        per_token = 2 * self.config.num_key_value_heads * self.config.head_dim * dtype.itemsize
         total = 0
         for block, layer_type in zip(self.layers, self.config.layer_types, strict=True):
             if layer_type == FULL:
@@ -158,7 +170,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
             elif layer_type == SLIDING:  # the token in hand completes the window
                 total += per_token * min(length, (self.config.sliding_window or 1) - 1)
             else:
-                total += block.linear_attn.cache_bytes(length, itemsize)
+                total += block.linear_attn.cache_bytes(length, dtype)
         return total
 
     def get_input_embeddings(self) -> nn.Module:
@@ -185,13 +197,15 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         if inputs_embeds is None:
             inputs_embeds = self.get_input_embeddings()(input_ids)
         if cache is not None:
-            fit_cache(cache, self.config)
+            fit_cache(cache, self.config, self.mixer_class.cache_layer)
+        if position_ids is None and self.mixer_class.rounds_rotated_keys and kwargs.get("cu_seq_lens_q") is None:
+            position_ids = positions_after_pads(attention_mask, inputs_embeds, cache)
         masks, layout, position_ids = prepare_masks(
             self.config, inputs_embeds, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache
         )
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
-            fit_cache(cache, self.config)
+            fit_cache(cache, self.config, self.mixer_class.cache_layer)
         note_call(cache, inputs_embeds.shape[1], layout)
 
         for name in _OUTPUT_OPTIONS:
@@ -239,6 +253,8 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         cls,
         teacher: str | os.PathLike | PreTrainedModel,
         *,
+        keep_tokens: float | str | None = None,
+        cache_bits: int | None = None,
         keep_heads: float | str | Sequence[Sequence[int]] | None = None,
         keep: float | str | Sequence[int] | None = None,
         window: int | None = None,
@@ -262,23 +278,26 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
 
         Args:
             teacher: A Hub id, a folder, or a loaded model, which is left unchanged.
-            keep_heads: Make a head-wise student, whose teacher stays frozen. This is the share of the full-attention
-                key-value heads that stay so (0.125, "12.5%" or "1/8"), rounded down, or a list of (layer, head) pairs.
-            keep: Or else replace whole layers, which is the default. This is the share of them that stay softmax,
-                rounded up, or a list of their indices. By default 0.25.
-            window: What is converted also attends exactly to this many recent tokens and to the first four.
-                By default 256 with `keep_heads`, and none without.
+            keep_tokens: The share of the tokens beyond the window that stay in the cache, over all heads, from 1/16
+                to 1 (0.25, "25%" or "1/4"). By default 0.25. It can be set again at loading.
+            cache_bits: 4, 8, or 16 for no rounding. By default 4, or 16 with fixed shares. It too can be set again.
+            keep_heads: Fix the shares by head: these keep every token, and the others none. A share of the
+                full-attention key-value heads, rounded down, or a list of (layer, head) pairs.
+            keep: The share of the layers that stay softmax, rounded up, or a list of their indices. The others
+                become pure GDN layers or, with `window`, token-wise layers that keep no token.
+            window: At least this many of the last tokens are seen exactly, and so are the first four.
+                By default 256, and none with `keep`.
             calibration: A file or folder, a Hub dataset id, a Dataset, a list of strings, or a [n, T] tensor of
                 token ids. By default the teacher writes its own text.
             recipe: "quick", "standard", "paper" or a `Recipe`. "auto" is "standard" on CUDA and "quick" elsewhere.
             init: How the new layers start. All but "taylor" are ablations.
-            selection: How the layers to keep are chosen. Not used if `keep` is a list.
+            selection: How what is kept is chosen. Not used with a list. "ppl" and "ga_s2" are for `keep`.
             readout: "orthogonal" reads the GDN layers' states through Newton-Schulz steps.
             tokenizer: A tokenizer or its name. By default the teacher's.
             seed: The same seed gives the same student on the same hardware and libraries.
             device: Where to work. By default CUDA if there is one.
             output_device: Where the student ends up. By default `device` or, if it does not fit there, the CPU.
-            dtype: The student's precision. By default the teacher's, or fp32 on a CPU for a teacher given by name.
+            dtype: The student's precision. By default the teacher's.
             revision: The teacher's branch, tag or commit on the Hub.
             token: A Hub token, for a private or gated teacher. By default the one you are logged in with.
             workspace: A folder in which to keep the text and each finished layer, for a later call to go on from.
@@ -286,13 +305,17 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             progress: Whether to show progress bars.
 
         Example:
-            >>> student = HybridGDNForCausalLM.from_teacher("HuggingFaceTB/SmolLM2-135M-Instruct", keep_heads=1 / 8)
+            >>> student = HybridGDNForCausalLM.from_teacher("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> student.config.keep_tokens, student.config.cache_bits, student.config.window
+            (0.25, 4, 256)
             >>> student.save_pretrained("out")
         """
         pipeline = package_module("convert.pipeline")
         if pipeline is None:
             raise ImportError("Converting a teacher needs the hf-hybrid-gdn package: install it first.")
         options = pipeline.Options(
+            keep_tokens=keep_tokens,
+            cache_bits=cache_bits,
             keep_heads=keep_heads,
             keep=keep,
             window=window,
@@ -343,7 +366,7 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
     ) -> None:
         """As in Transformers, with the model's code, the tokenizer, the report and a card.
 
-        With `memory_only`, a head-wise student writes only its new weights. They load on top of the recorded teacher.
+        With `memory_only`, only the new weights are written. They load on top of the recorded teacher.
         """
         folder = Path(save_directory)
         if folder.is_file():

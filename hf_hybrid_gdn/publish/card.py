@@ -68,7 +68,7 @@ def _draw(report: Report, folder: Path) -> dict[str, str]:
     from .plots import as_png, plots_for
 
     plots = plots_for(report)
-    figures = json.dumps({key: report[key] for key in ("layers", "selection")})
+    figures = json.dumps({key: report[key] for key in ("layers", "selection", "shares", "passage") if key in report})
     for name, (plot, _) in plots.items():
         with staged(folder / name) as file:
             file.write_bytes(as_png(plot, figures))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ..convert.methods import method_of
+from ..convert.methods.base import Method
 from ..convert.recipe import RECIPES, Recipe
 from ..convert.sizes import Sizes
 from ..evaluation import Evaluation
@@ -49,21 +50,24 @@ def _flag(name: str, value: object) -> list[str]:
     return [f"--{name.replace('_', '-')}", str(value)]
 
 
-def _by_name(recipe: Report, parameters: int) -> tuple[str, dict[str, int]] | None:
+def _by_name(recipe: Report, method: Method, parameters: int) -> tuple[str, dict[str, int]] | None:
     """The recipe's name and, if the name alone would not give it, its steps. None if no flags give it."""
     steps = {"steps": recipe["steps"]}
-    unpolished = {} if recipe["steps"] else {"polish_steps": 0}
-    for name, each in RECIPES.items():
-        if recipe == dataclasses.asdict(each.as_named_for(parameters)):
-            return name, {}
-        if recipe == dataclasses.asdict(each) | steps | unpolished:
-            return name, steps
+    for name, whole in RECIPES.items():
+        shortened = dataclasses.replace(whole, steps=recipe["steps"])
+        if not shortened.steps:
+            shortened = dataclasses.replace(shortened, polish_steps=0)
+        for candidate, flags in ((whole.as_named_for(parameters), {}), (shortened, steps)):
+            if recipe == dataclasses.asdict(method.fitted_recipe(candidate)):
+                return name, flags
     return None
 
 
 def _command(config: HybridGDNConfig, report: Report) -> str:
     """What converts the teacher again: the command or, for a recipe of the user's own, the call."""
-    chosen: Report = {name: report[name] for name in ("init", "window", "seed", "readout") if name in report}
+    chosen: Report = {name: report[name] for name in ("init", "seed", "readout") if name in report} | {
+        "window": config.window
+    }
     chosen |= {} if report["selection"]["policy"] == "list" else {"selection": report["selection"]["policy"]}
     options = method_of(config).options_to_repeat(config, report) | {
         k: v for k, v in chosen.items() if v != _DEFAULTS[k]
@@ -74,7 +78,8 @@ def _command(config: HybridGDNConfig, report: Report) -> str:
     usual = dataclasses.asdict(Recipe())
     # A report from an earlier release lacks the newer fields.
     recipe = usual | report["recipe"]
-    if (named := _by_name(recipe, Sizes.of_teacher(config, torch.float32).parameters)) is not None:
+    parameters = Sizes.of_teacher(config, torch.float32).parameters
+    if (named := _by_name(recipe, method_of(config), parameters)) is not None:
         name, steps = named
         flags = [part for key, value in ({"recipe": name} | options | steps).items() for part in _flag(key, value)]
         return code("sh", shlex.join(["hybrid-gdn", "convert", teacher, "out", *flags]))

@@ -37,10 +37,9 @@ class Capture:
         """What a GDN layer needs to be told beside these inputs."""
         return self.block.positions(self.inputs.shape[1])
 
-    def sample(self, tokens: int = 0) -> Tensor:
-        """Training inputs in fp32: whole rows, enough for statistics, and about `tokens` if that is more."""
-        tokens = max(tokens, _SAMPLE_TOKENS)
-        rows = self.inputs[self.held_out : self.held_out + max(tokens // self.inputs.shape[1], 1)]
+    def sample(self) -> Tensor:
+        """Training inputs in fp32: whole rows, enough for statistics."""
+        rows = self.inputs[self.held_out : self.held_out + max(_SAMPLE_TOKENS // self.inputs.shape[1], 1)]
         return rows.to(self.device).float()
 
 

@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
 from ..model import HybridGDNConfig
 from ..model.cache.layer_types import FULL
 from ..model.cuda_graphs.steps import StepReplay, can_replay
+from ..model.ops.attention.reference import without_cudnn_attention
 from ..utils.capacity import device_memory
 from ..utils.templates import Tokenizer, opening_turns, prompt_ids
 
@@ -36,15 +35,16 @@ _REQUESTS = (
     "Explain '{word}' with an example.",
     "Ask me a question about '{word}', then answer it step by step.",
 )
+_CODE_OPENINGS = (
+    "import {word}\n\n\nclass ",
+    "```python\ndef {word}_",
+    "// {word}.js\nfunction ",
+    "#include <{word}.h>\n\n",
+)
 _CHAT_EVERY = 5
 _PROMPTS = 1024
 _CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 1_400_000_000, 12_000_000_000
 _PROMPT_TOKENS_AT_ONCE = 4096
-
-
-def without_cudnn_attention() -> AbstractContextManager[None]:
-    """cuDNN's attention plans anew for every length, which costs more than a decoding step does."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class _ReservedLayer(DynamicLayer):
@@ -67,7 +67,9 @@ class _ReservedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def _prompts(tokenizer: Tokenizer, config: HybridGDNConfig, generator: torch.Generator) -> list[list[int]]:
+def _prompts(
+    tokenizer: Tokenizer, config: HybridGDNConfig, generator: torch.Generator, code_every: int
+) -> list[list[int]]:
     """Varied openings, some of them chat turns; single random tokens if there is no tokenizer."""
     ids = torch.randint(config.vocab_size, (8 * _PROMPTS, 1), generator=generator)
     if tokenizer is None:
@@ -77,7 +79,10 @@ def _prompts(tokenizer: Tokenizer, config: HybridGDNConfig, generator: torch.Gen
     openings, requests, prompts = itertools.cycle(_OPENINGS), itertools.cycle(_REQUESTS), []
     first_turns = opening_turns(tokenizer)
     for i, word in zip(range(_PROMPTS), itertools.cycle(words)):
-        if first_turns is not None and i % _CHAT_EVERY == 0:
+        if code_every and (i + 1) % code_every == 0:
+            opening = _CODE_OPENINGS[i // code_every % len(_CODE_OPENINGS)]
+            prompts.append(tokenizer(opening.format(word=word.lower()))["input_ids"])
+        elif first_turns is not None and i % _CHAT_EVERY == 0:
             chat = [*first_turns, {"role": "user", "content": next(requests).format(word=word)}]
             prompts.append(prompt_ids(tokenizer, chat))
         else:
@@ -130,9 +135,10 @@ def sample_text(
     progress: Callable[[int], object] = lambda tokens: None,
     temperature: float = 1.0,
     banned: Sequence[int] = (),
+    code_every: int = 0,
 ) -> Tensor:
-    """[rows, length] token ids, sampled from `model` after varied prompts."""
-    openings = itertools.islice(itertools.cycle(_prompts(tokenizer, model.config, generator)), rows)
+    """[rows, length] token ids, sampled from `model` after varied prompts. Every `code_every`th row opens as code."""
+    openings = itertools.islice(itertools.cycle(_prompts(tokenizer, model.config, generator, code_every)), rows)
     prompts = [opening[: length // 2] for opening in openings]
     return continue_text(model, prompts, length, generator, progress, temperature, banned)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
-from ..model.cache.layer_types import FULL, HYBRID, LINEAR, SLIDING, attention_types
+from ..model.cache.layer_types import FULL, LINEAR, SLIDING, attention_types
 from ..model.layers.modules import FullPrecision
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -27,19 +27,17 @@ def full_attention_layers(config: HybridGDNConfig) -> list[int]:
 def hybrid_config(
     teacher: PreTrainedConfig,
     converted: Collection[int] = (),
-    kept_heads: list[list[int]] | None = None,
     **options: object,
 ) -> HybridGDNConfig:
     """The configuration of a student whose layers `converted` have GDN. With none, it is the teacher in our wrapper."""
     text_config = teacher.get_text_config()
     layer_types = attention_types(text_config)
     for index in converted:
-        layer_types[index] = HYBRID if any(layer == index for layer, _ in kept_heads or []) else LINEAR
+        layer_types[index] = LINEAR
     name = teacher.name_or_path
     return HybridGDNConfig(
         teacher_config=text_config,
         layer_types=layer_types,
-        kept_heads=kept_heads,
         teacher_name_or_path=os.path.abspath(name) if os.path.exists(name) else name or None,
         **options,
     )

@@ -27,7 +27,7 @@ def narrowing(width: int) -> float:
 def paper_rates(mixer: Mixer, projection_rate: float, gate_rate: float) -> dict[str, float]:
     """Absolute rates. The output projection, the norms and the convolution stay frozen."""
     rates = {Role.INPUT_PROJECTION: projection_rate} | dict.fromkeys(
-        (Role.GATE, Role.GATE_BIAS, Role.HEAD_MAP), gate_rate
+        (Role.GATE, Role.GATE_BIAS, Role.HEAD_MAP, Role.STANDARD_MATRIX), gate_rate
     )
     return {name: rates[mixer.roles[name]] for name, _ in mixer.named_parameters() if mixer.roles[name] in rates}
 
@@ -63,6 +63,10 @@ def relative_rates(
                 return _GROWTH * gate_rate
             case Role.GAIN:
                 return 0.5 * small * float(rms(weight))
+            case Role.STANDARD_MATRIX:
+                return gate_rate / math.sqrt(weight.shape[-2])
+            case Role.STANDARD_VECTOR:
+                return 0.1 * gate_rate
             case Role.HEAD_MAP:
                 return 2 * projection_rate / math.sqrt(mixer.head_dim)
 

@@ -150,6 +150,7 @@ class Stepper(Steps):
         betas: tuple[float, float] = (0.7, 0.95),
         weight_decay: float = 0.0,
         record: bool = True,
+        epsilon: float = 1e-8,
     ) -> None:
         self.losses = loss if isinstance(loss, Sequence) else [loss]
         self.parameters = [parameter.requires_grad_() for parameter in rates]
@@ -163,7 +164,7 @@ class Stepper(Steps):
             for peak, rate in zip(distinct, self.rates, strict=True)
         ]
         self.optimizer = torch.optim.AdamW(
-            groups, betas=betas, weight_decay=weight_decay, fused=True, capturable=device.type == "cuda"
+            groups, betas=betas, eps=epsilon, weight_decay=weight_decay, fused=True, capturable=device.type == "cuda"
         )
 
     @torch.enable_grad()

@@ -1,26 +1,11 @@
-"""Shares, lengths and sizes, as people write them."""
+"""Lengths and sizes, as people write them."""
 
-import numbers
 import re
 from collections.abc import Iterable, Mapping
-from fractions import Fraction
 
 _LENGTH_UNITS = {"": 1, "k": 2**10, "m": 2**20}
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _BYTE_UNITS = {"": 10**9, "g": 10**9, "gb": 10**9, "gib": 2**30, "mb": 10**6, "mib": 2**20, "tb": 10**12}
-
-
-def parse_share(value: object) -> float | None:
-    """0.25, "0.25", "25%" or "1/4" as a number. None if it is none of these."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return float(value)
-    if not isinstance(value, str):
-        return None
-    text = value.replace(" ", "")
-    try:
-        return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
-    except (ValueError, ZeroDivisionError, OverflowError):
-        return None
 
 
 def _scaled(value: object, units: Mapping[str, int]) -> float:

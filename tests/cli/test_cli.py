@@ -38,12 +38,10 @@ def test_convert_saves_a_whole_student_and_reports(teacher_folder, tmp_path, mon
     assert AutoTokenizer.from_pretrained(out).chat_template == tiny.tokenizer().chat_template
 
 
-def test_convert_head_wise_and_the_bare_call_names_it(teacher_folder, tmp_path):
+def test_the_heads_to_keep_can_be_listed(teacher_folder, tmp_path):
     result = run("convert", teacher_folder, tmp_path / "a", "--keep-heads", "1:0,2:1", "--window", 64, "--steps", 1)
-    assert "layer:head: 1:0, 2:1" in result.stdout and "--keep-heads 1/8" not in result.stdout
+    assert "layer:head: 1:0, 2:1" in result.stdout
     assert "--recipe quick_heads --keep-heads 1:0,2:1, --window 64" in (tmp_path / "a/README.md").read_text()
-    assert "--keep-heads 1/8" in run("convert", teacher_folder, tmp_path / "b", "--init", "copy").stdout
-    assert json.loads((tmp_path / "b/config.json").read_text())["window"] is None
 
 
 def test_evaluate_writes_a_table_json_and_a_heat_map(teacher_folder, tmp_path):
@@ -133,7 +131,7 @@ def test_the_reading_options_reach_the_files(teacher_folder, tmp_path):
 
 
 def test_a_stopped_conversion_goes_on_when_run_again(teacher_folder, tmp_path, monkeypatch):
-    command = ("convert", teacher_folder, tmp_path / "out", "--steps", 2)
+    command = ("convert", teacher_folder, tmp_path / "out", "--keep", 0.25, "--steps", 2)
     with monkeypatch.context() as patch:
         patch.setattr(pure, "score_layers", mock.Mock(side_effect=KeyboardInterrupt))
         assert "Run the same command again" in run(*command).stderr and not (tmp_path / "out").exists()
@@ -143,7 +141,7 @@ def test_a_stopped_conversion_goes_on_when_run_again(teacher_folder, tmp_path, m
 
 def test_a_distillation_in_mixed_precision_ends_with_its_evaluation(teacher_folder, tmp_path, monkeypatch):
     """As on a GPU, where the command trains in bf16."""
-    runs.student(5, teacher_folder, keep_heads=0.4).save_pretrained(tmp_path / "student")
+    runs.student(teacher_folder, keep_tokens=0.4, window=5).save_pretrained(tmp_path / "student")
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     result = run("distill", tmp_path / "student", tmp_path / "out", "--tokens", 256, "--sequence-length", 32)
     assert result.exit_code == 0 and "chat KL" in result.stdout
@@ -152,7 +150,7 @@ def test_a_distillation_in_mixed_precision_ends_with_its_evaluation(teacher_fold
 def test_a_resumed_distillation_raises_no_false_alarm(tmp_path, monkeypatch):
     tiny.teacher(tie_word_embeddings=True).save_pretrained(tmp_path / "teacher")
     tiny.tokenizer().save_pretrained(tmp_path / "teacher")
-    run("convert", tmp_path / "teacher", tmp_path / "student", "--steps", 1)
+    run("convert", tmp_path / "teacher", tmp_path / "student", "--keep", 0.25, "--steps", 1)
     command = ("distill", tmp_path / "student", tmp_path / "out", "--tokens", "2K", "--sequence-length", 32)
     with mock.patch("hf_hybrid_gdn.cli.distill.save", side_effect=KeyboardInterrupt):
         run(*command)
@@ -166,7 +164,7 @@ def test_a_resumed_distillation_raises_no_false_alarm(tmp_path, monkeypatch):
 
 
 def test_a_killed_distillation_goes_on_to_the_same_student(teacher_folder, tmp_path):
-    run("convert", teacher_folder, tmp_path / "student", "--steps", 1)
+    run("convert", teacher_folder, tmp_path / "student", "--window", 8, "--steps", 1)
     (tmp_path / "text.txt").write_text("".join(f"Line {i} of the text. " for i in range(500)))
     options = ("--data", tmp_path / "text.txt", "--tokens", "2K", "--sequence-length", 32, "--save-steps", 4)
     result = run("distill", tmp_path / "student", tmp_path / "whole", *options)

@@ -19,26 +19,28 @@ RECIPE = Recipe(steps=12, batch_size=2, sequence_length=128, polish_steps=8, pol
 
 
 def convert(**options):
+    if "keep_tokens" not in options:
+        options["keep"] = 0.25
     options = {"recipe": RECIPE, "calibration": tiny.tokens(40, 128), "progress": False} | options
     return HybridGDNForCausalLM.from_teacher(tiny.teacher(head_dim=64), **options)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
-def test_a_head_wise_conversion_repeats_and_decodes(family, replays, monkeypatch):
+def test_a_token_wise_conversion_repeats_and_decodes(family, replays, monkeypatch):
     teacher = families.teacher(family, head_dim=16, hidden_size=64).to("cuda", torch.bfloat16)
-    recipe = dataclasses.replace(RECIPE, tokens=4096, ranking_steps=4, gate_steps=4, polish_short_length=64)
+    recipe = dataclasses.replace(RECIPE, tokens=4096, ranking_steps=4, gate_steps=8, polish_short_length=64)
     # Enough steps for the graph of each kind of row to be replayed.
     recipe = dataclasses.replace(recipe, polish_steps=16, polish_reach=512)
-    options = {"keep_heads": 0.4, "window": 16, "recipe": recipe, "progress": False}
+    options = {"window": 16, "recipe": recipe, "progress": False}
     student = HybridGDNForCausalLM.from_teacher(teacher, **options)
-    assert not student.conversion_report["polish"]["reverted"]
+    assert student.conversion_report["polish"]["steps"] == 16 and replays
     if family == "llama":
         monkeypatch.setattr(stepping, "_EAGER_STEPS", 1000)
         tiny.close(HybridGDNForCausalLM.from_teacher(teacher, **options).state_dict(), student.state_dict(), 0)
-    exact, modes = copy.deepcopy(student).float(), [None, "static"] if family == "llama" else [None]
-    replays.clear()
-    assert all(generation_error(student.half(), exact, cache_implementation=mode) < 0.04 for mode in modes)
-    assert bool(replays) == (family == "llama")
+    # With every token kept unrounded, half precision cannot tip a choice.
+    student.config.update({"keep_tokens": 1, "cache_bits": 16})
+    exact = copy.deepcopy(student).float()
+    assert all(generation_error(student.half(), exact, cache_implementation=mode) < 0.04 for mode in (None, "static"))
 
 
 def test_the_teacher_writes_the_same_text_from_a_graph(replays):
@@ -49,18 +51,18 @@ def test_the_teacher_writes_the_same_text_from_a_graph(replays):
     assert replays and (texts[0] == texts[1]).all(1).float().mean() > 0.7
 
 
-def test_conversion_repeats_and_graphs_change_nothing(window, monkeypatch):
-    state, student = torch.cuda.get_rng_state(), convert(window=window)
+def test_conversion_repeats_and_graphs_change_nothing(monkeypatch):
+    state, student = torch.cuda.get_rng_state(), convert()
     assert student.device.type == "cuda" and torch.cuda.get_rng_state().equal(state)
     assert not torch.are_deterministic_algorithms_enabled() and not torch.backends.cuda.matmul.allow_tf32
     assert all(layer["error_after"] < layer["error_before"] for layer in student.conversion_report["layers"])
-    tiny.close(convert(window=window).state_dict(), student.state_dict(), 0)
+    tiny.close(convert().state_dict(), student.state_dict(), 0)
     with monkeypatch.context() as spilling:
         spilling.setattr(capture, "MOST_ON_DEVICE", 0)
-        tiny.close(convert(window=window, output_device="cpu").state_dict(), student.cpu().state_dict(), 0)
+        tiny.close(convert(output_device="cpu").state_dict(), student.cpu().state_dict(), 0)
     student.cuda()
     monkeypatch.setattr(stepping, "_EAGER_STEPS", 1000)
-    tiny.close(convert(window=window).state_dict(), student.state_dict(), 0)
+    tiny.close(convert().state_dict(), student.state_dict(), 0)
 
 
 @pytest.mark.parametrize("plan", ["recompute", "skip"])
@@ -76,9 +78,9 @@ def test_conversion_with_little_memory(plan, monkeypatch):
 @pytest.mark.parametrize(
     "family", ["granitemoehybrid", "gemma2", "gemma3_text", "phi3", "olmo2", "mixtral", "qwen3_moe"]
 )
-def test_other_families_convert_and_decode(family, window):
+def test_other_families_convert_and_decode(family):
     teacher = families.teacher(family, head_dim=16, hidden_size=64).to("cuda", torch.bfloat16)
-    student = HybridGDNForCausalLM.from_teacher(teacher, recipe=RECIPE, window=window, progress=False)
+    student = HybridGDNForCausalLM.from_teacher(teacher, keep=0.25, recipe=RECIPE, progress=False)
     layers = student.conversion_report["layers"]
     assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)
     assert student.conversion_report["polish"]["steps"] == RECIPE.polish_steps
@@ -90,3 +92,8 @@ def test_other_families_convert_and_decode(family, window):
 def test_conversion_by_the_papers_recipe(selection):
     student = convert(recipe=Recipe.named("paper", steps=20), calibration=None, selection=selection)
     assert all(layer["error_after"] < layer["error_before"] for layer in student.conversion_report["layers"])
+
+
+def test_alignment_fits_the_orthogonal_read(method):
+    layers = convert(readout="orthogonal", **method).conversion_report["layers"]
+    assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)

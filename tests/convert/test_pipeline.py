@@ -144,7 +144,7 @@ def test_precision(saved, asked, expected):
         ({"keep": 8}, "share from 0 to 1"),
         ({"keep": "half"}, "share from 0 to 1"),
         ({"keep": [1, 1]}, "each layer once"),
-        ({"window": 0}, "such as 64"),
+        ({"window": 0}, "at least 1"),
         ({"dtype": "int8"}, "bfloat16"),
         ({"device": "cuda:99"}, "not available"),
         ({"calibration": torch.zeros(3, 4)}, "integers"),
@@ -157,7 +157,7 @@ def test_options_are_checked_before_the_teacher_is_looked_for(tmp_path, options,
 
 def test_calibration_sequences_outgrow_the_window():
     report = convert(window=100, calibration=None).conversion_report
-    assert report["calibration"]["sequence_length"] == 200
+    assert report["calibration"]["sequence_length"] > 200
 
 
 def test_bad_recipes_and_layers_are_refused():

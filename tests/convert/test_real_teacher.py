@@ -13,7 +13,7 @@ def test_a_tiny_budget_is_far_better_than_copying():
     perplexity = {}
     for init in ("copy", "taylor"):
         recipe = Recipe(steps=20, sequence_length=48, batch_size=4, tokens=2000, held_out_tokens=96)
-        student = HybridGDNForCausalLM.from_teacher(teacher, init=init, selection="uniform", recipe=recipe)
+        student = HybridGDNForCausalLM.from_teacher(teacher, init=init, keep=0.25, selection="uniform", recipe=recipe)
         perplexity[init] = evaluate(student, tokens=256, trials=0, chats=0, lengths=[]).model.perplexity
     print(perplexity)
     assert perplexity["taylor"] < min(perplexity["copy"] / 10, 500)

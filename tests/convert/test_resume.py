@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert.methods import choose_method, pure
+from hf_hybrid_gdn.convert.methods import pure
 from tests import tiny
 
 RECIPE = Recipe(steps=4, batch_size=2, sequence_length=48, held_out_tokens=96, polish_steps=3, polish_length=96)
@@ -10,16 +10,12 @@ RECIPE = Recipe(steps=4, batch_size=2, sequence_length=48, held_out_tokens=96, p
 
 def convert(teacher=None, **options):
     return HybridGDNForCausalLM.from_teacher(
-        teacher or tiny.teacher(), **{"recipe": RECIPE, "progress": False} | options
+        teacher or tiny.teacher(), **{"keep": 0.25, "recipe": RECIPE, "progress": False} | options
     )
 
 
-def test_a_stopped_conversion_goes_on_to_the_same_student(tmp_path, window, monkeypatch):
-    expected, start_mixer, started = (
-        convert(window=window),
-        type(method := choose_method(None, None, window)).start_mixer,
-        [],
-    )
+def test_a_stopped_conversion_goes_on_to_the_same_student(tmp_path, monkeypatch):
+    expected, start_mixer, started = convert(), pure.PureLayers.start_mixer, []
 
     def stop_once(self, job, layer, generator):
         started.append(layer.index)
@@ -27,11 +23,11 @@ def test_a_stopped_conversion_goes_on_to_the_same_student(tmp_path, window, monk
             raise KeyboardInterrupt
         return start_mixer(self, job, layer, generator)
 
-    monkeypatch.setattr(type(method), "start_mixer", stop_once)
+    monkeypatch.setattr(pure.PureLayers, "start_mixer", stop_once)
     with pytest.raises(KeyboardInterrupt):
-        convert(window=window, workspace=tmp_path)
+        convert(workspace=tmp_path)
     monkeypatch.delattr(pure, "write_calibration")
-    student = convert(window=window, workspace=tmp_path)
+    student = convert(workspace=tmp_path)
     assert started == [0, 1, 2, 2, 3] and student.conversion_report["resumed_layers"] == [0, 1]
     tiny.close(student.state_dict(), expected.state_dict(), 0)
     assert all(student.conversion_report[key] == expected.conversion_report[key] for key in ("layers", "selection"))

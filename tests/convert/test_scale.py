@@ -19,7 +19,7 @@ RECIPE = Recipe(steps=6, batch_size=2, sequence_length=32, held_out_tokens=64)
 
 
 def convert(**options):
-    options = {"recipe": RECIPE, "calibration": tiny.tokens(32, 32), "progress": False} | options
+    options = {"keep": 0.25, "recipe": RECIPE, "calibration": tiny.tokens(32, 32), "progress": False} | options
     return HybridGDNForCausalLM.from_teacher(tiny.teacher(), **options)
 
 

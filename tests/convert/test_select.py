@@ -65,7 +65,7 @@ def test_the_one_layer_that_matters_is_kept(options):
     teacher = tiny.teacher()
     for index in (0, 1, 3):
         teacher.model.layers[index].self_attn.o_proj.weight.data *= 1e-3
-    student = HybridGDNForCausalLM.from_teacher(teacher, recipe=RECIPE, **options)
+    student = HybridGDNForCausalLM.from_teacher(teacher, keep=0.25, recipe=RECIPE, **options)
     selection = student.conversion_report["selection"]
     assert student.config.kept_layers == selection["kept"] == [2]
     assert selection["policy"] == options.get("selection", "kl") and len(selection["scores"]) == 4
@@ -83,6 +83,6 @@ def test_layers_are_ranked_on_text_that_only_recall_predicts(monkeypatch):
     spy = mock.Mock(wraps=pure.score_layers)
     monkeypatch.setattr(pure, "score_layers", spy)
     text = tiny.tokens(40, 64)
-    HybridGDNForCausalLM.from_teacher(tiny.teacher(), recipe=RECIPE, calibration=text)
+    HybridGDNForCausalLM.from_teacher(tiny.teacher(), keep=0.25, recipe=RECIPE, calibration=text)
     probes = spy.call_args.args[3]
     assert probes.shape[1] == 512 and min(recalled(probes)) >= 20 and not any(recalled(text.view(-1, 512)))

@@ -94,7 +94,9 @@ def test_unusable_calibration_says_why(calibration, tokenizer, message):
 
 def test_a_little_text_is_used_with_a_warning(teacher_folder):
     with pytest.warns(UserWarning, match="may overfit"):
-        student = HybridGDNForCausalLM.from_teacher(teacher_folder, calibration=TEXTS, recipe=Recipe(steps=10))
+        student = HybridGDNForCausalLM.from_teacher(
+            teacher_folder, keep=0.25, calibration=TEXTS, recipe=Recipe(steps=10)
+        )
     assert student.conversion_report["calibration"]["tokens"] == 90
 
 

@@ -2,17 +2,21 @@
 
 import torch
 
-from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM
+from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, HybridGDNForCausalLM, Recipe
 from tests import tiny
 
 ROWS = [{"input_ids": tiny.tokens(1, n, n)[0].tolist()} for n in (5, 40, 17, 70)]
 SGD = {"optim": "sgd", "learning_rate": 0.5, "warmup_steps": 0, "max_grad_norm": 0, "max_steps": 1}
 
 
-def student(window=None, teacher=None, **options):
-    choice = {"selection": "uniform"} if "keep_heads" in options else {"keep": [1]}
-    options = {"init": "copy", "calibration": tiny.tokens(8, 32), "progress": False} | choice | options
-    return HybridGDNForCausalLM.from_teacher(teacher or tiny.teacher(), window=window, distributed=False, **options)
+def student(teacher=None, **options):
+    """Unless it is token-wise, it keeps layer 1."""
+    usual = {"init": "copy", "calibration": tiny.tokens(8, 32), "recipe": Recipe(ranking_steps=1), "progress": False}
+    if not options.keys() & {"keep_tokens", "keep_heads"} and options.get("keep") != 1:
+        options["keep"] = [1]
+    if "keep_tokens" in options:  # so that every state has some weight
+        usual |= {"init": "taylor_only", "selection": "uniform", "recipe": Recipe(ranking_steps=1, gate_steps=2)}
+    return HybridGDNForCausalLM.from_teacher(teacher or tiny.teacher(), distributed=False, **usual | options)
 
 
 def trainer(model, folder, data=ROWS, *, teacher=None, collator=None, evaluation=None, callbacks=None, **options):

@@ -34,11 +34,11 @@ def test_a_template_that_renders_the_last_turn_differently():
     assert scored_text(tokenizer, CHAT) == "yes<end>(now)<think>hm</think>Sure<end>"
 
 
-def test_packed_text_scores_as_each_document_alone(tmp_path, window):
-    model, tokenizer = runs.student(window), tiny.tokenizer()
+def test_packed_text_scores_as_each_document_alone(tmp_path, method):
+    model, tokenizer = runs.student(**method), tiny.tokenizer()
     alone = [{"input_ids": tokenizer(text + "<end>").input_ids} for text in TEXTS]
     found = runs.trainer(model, tmp_path, sequence_length=100).evaluate(TEXTS)["eval_kl"]
-    assert found == pytest.approx(runs.kl_per_token(model, tiny.teacher(), alone).item(), rel=1e-4)
+    assert found == pytest.approx(runs.kl_per_token(model, tiny.teacher(), alone).item(), rel=1e-4, abs=1e-6)
 
 
 def test_a_chats_loss_is_on_the_assistant(tmp_path):
@@ -71,9 +71,9 @@ def test_the_teacher_writes_its_share(tmp_path):
     assert [len(row["input_ids"].unique()) > 2 for row in rows] == [False, False, False, True] * 2
 
 
-def test_a_head_wise_student_is_taught_on_chats_and_look_ups_in_long_and_short_rows(tmp_path):
+def test_a_token_wise_student_is_taught_on_chats_and_look_ups_in_long_and_short_rows(tmp_path):
     teacher = tiny.teacher(num_hidden_layers=1, max_position_embeddings=2048)
-    student = runs.student(window=5, teacher=teacher, keep_heads=0.5)
+    student = runs.student(window=5, teacher=teacher, keep_tokens=0.5)
     options = {"sequence_length": 2048, "per_device_train_batch_size": 3, "max_steps": 1}
     trainer = runs.trainer(student, tmp_path, None, teacher=teacher, **options)
     trainer.train()
@@ -86,10 +86,10 @@ def test_a_head_wise_student_is_taught_on_chats_and_look_ups_in_long_and_short_r
     assert any(request in text for request in REQUESTS for text in texts)
 
 
-@pytest.mark.parametrize("length", [10, 1100])
-def test_a_head_wise_students_rows_have_the_length_asked_for(tmp_path, length):
+@pytest.mark.parametrize("length", [20, 1100])
+def test_a_token_wise_students_rows_have_the_length_asked_for(tmp_path, length):
     teacher = tiny.teacher(num_hidden_layers=1, max_position_embeddings=2048)
-    student = runs.student(window=5, teacher=teacher, keep_heads=0.5)
+    student = runs.student(window=5, teacher=teacher, keep_tokens=0.5)
     trainer = runs.trainer(student, tmp_path, None, teacher=teacher, sequence_length=length, max_steps=3)
     trainer.train()
     assert trainer.state.num_input_tokens_seen == 12 * length

@@ -37,8 +37,8 @@ def weights(folder):
 def test_ranks_divide_a_conversion_and_end_with_the_same_student(out):
     assert [(out / f"layers-{rank}").read_text() for rank in (0, 1)] == ["0 2", "1 3"]
     for rank in (0, 1):
-        tiny.close(load_file(out / f"converted-{rank}.safetensors"), two_ranks.convert().state_dict(), 0)
-        tiny.close(load_file(out / f"heads-{rank}.safetensors"), two_ranks.convert(**two_ranks.HEADS).state_dict(), 0)
+        for name, options in (("converted", two_ranks.PURE), ("tokens", two_ranks.TOKENS)):
+            tiny.close(load_file(out / f"{name}-{rank}.safetensors"), two_ranks.convert(**options).state_dict(), 0)
 
 
 @pytest.mark.parametrize("case", two_ranks.CASES)

@@ -11,12 +11,12 @@ from tests import tiny
 from tests.distill import runs
 
 
-def test_alignment_fits_the_read_that_was_asked_for(window, monkeypatch):
+def test_alignment_fits_the_read_that_was_asked_for(monkeypatch):
     reads, read = [], chunked.orthogonal_read
     monkeypatch.setattr(chunked, "orthogonal_read", lambda *x: reads.append(x[1].requires_grad) or read(*x))
     recipe = Recipe(steps=15, batch_size=4, sequence_length=64, polish_steps=4, polish_length=64)
     options = {"recipe": recipe, "calibration": tiny.tokens(64, 64), "readout": "orthogonal"}
-    started, aligned = (runs.student(window, init=init, **options) for init in ("copy", "taylor"))
+    started, aligned = (runs.student(init=init, **options) for init in ("copy", "taylor"))
     assert aligned.config.readout == aligned.conversion_report["readout"] == "orthogonal"
     assert sum(reads) == 3 * (15 + 4)
     assert runs.kl_per_token(aligned, tiny.teacher()) < runs.kl_per_token(started, tiny.teacher())

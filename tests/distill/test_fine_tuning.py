@@ -14,9 +14,9 @@ from tests.distill.test_trainer import rates
 
 
 @pytest.mark.parametrize("stage", ["kl", "align"])
-def test_lora_trains_all_of_a_mixer_and_survives_reload_and_merge(tmp_path, kind, stage):
-    start, ids = runs.student(**kind), tiny.tokens(2, 30)
-    model = get_peft_model(runs.student(**kind), lora_config(r=4))
+def test_lora_trains_all_of_a_mixer_and_survives_reload_and_merge(tmp_path, method, stage):
+    start, ids = runs.student(**method), tiny.tokens(2, 30)
+    model = get_peft_model(runs.student(**method), lora_config(r=4))
     trainer = runs.trainer(model, tmp_path, stage=stage, max_steps=15, weight_decay=0.1, gradient_checkpointing=True)
     assert {decay for name, (_, decay) in rates(trainer).items() if "decay_bias" in name} == {0}
     ours = {p.data_ptr() for p in model.parameters()}
@@ -25,12 +25,12 @@ def test_lora_trains_all_of_a_mixer_and_survives_reload_and_merge(tmp_path, kind
     trainer.save_model(tmp_path / "adapter")
     logits = model.eval()(ids).logits
     assert runs.kl_per_token(model, tiny.teacher()) < runs.kl_per_token(start, tiny.teacher())
-    tiny.close(PeftModel.from_pretrained(runs.student(**kind), tmp_path / "adapter")(ids).logits, logits)
+    tiny.close(PeftModel.from_pretrained(runs.student(**method), tmp_path / "adapter")(ids).logits, logits)
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     tiny.close(merged(ids).logits, logits)
     same = {name for name, tensor in merged.state_dict().items() if tensor.equal(start.state_dict()[name])}
-    assert all(name.endswith("far_proj.bias") for name in same if "linear_attn" in name)
+    assert all(".statistics." in name or ".token_score." in name for name in same if "linear_attn" in name)
     assert all(name in same for name in start.state_dict() if "_attn" not in name)
 
 
@@ -44,8 +44,8 @@ def test_a_stopped_lora_run_resumes_to_the_same_weights(tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["full", "lora", "packed"])
-def test_sft_trainer_fine_tunes_a_saved_student(teacher_folder, tmp_path, kind, variant):
-    runs.student(teacher=teacher_folder, **kind).save_pretrained(tmp_path / "student")
+def test_sft_trainer_fine_tunes_a_saved_student(teacher_folder, tmp_path, method, variant):
+    runs.student(teacher=teacher_folder, **method).save_pretrained(tmp_path / "student")
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day to you."}]
     options = {"max_steps": 12, "learning_rate": 1e-2, "logging_steps": 1, "packing": variant == "packed"}
     trainer = SFTTrainer(

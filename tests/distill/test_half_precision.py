@@ -35,6 +35,8 @@ def test_lora_moves_all_that_it_trains_and_merges(model, dtype, scaled):
     assert [name for name, parameter in trained.items() if parameter.equal(before[name])] == []
     assert all(parameter.isfinite().all() for parameter in trained.values())
 
+    if model.config.keep_tokens:  # or half precision could tip the choice of a token
+        model.config.update({"keep_tokens": 1, "cache_bits": 16})
     expected = adapted(ids).logits
     with torch.no_grad():
         merged = adapted.merge_and_unload()
@@ -47,8 +49,8 @@ def test_a_copy_of_a_whole_student_keeps_its_precision(model):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_student_runs_before_and_after_its_trainer_has(kind, dtype, tmp_path):
-    student, ids = runs.student(dtype=dtype, **kind), tiny.tokens(1, 20)
+def test_a_student_runs_before_and_after_its_trainer_has(method, dtype, tmp_path):
+    student, ids = runs.student(dtype=dtype, **method), tiny.tokens(1, 20)
     expected = student(ids).logits
     trainer = runs.trainer(student, tmp_path, mixers_only=True, max_steps=3)
     tiny.close(student(ids).logits, expected, 0)

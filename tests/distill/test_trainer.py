@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, TrainerCallback, TrainingArguments
 
 from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer
-from tests import tiny
+from tests import families, tiny
 from tests.distill import runs
 from tests.distill.runs import ROWS, SGD
 
@@ -20,18 +20,18 @@ def descended(model, loss):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_kl_step_is_the_dense_one(tmp_path, kind, tied):
+def test_a_kl_step_is_the_dense_one(tmp_path, method, tied):
     teacher = tiny.teacher(tie_word_embeddings=tied)
-    model, oracle = runs.student(teacher=teacher, **kind), runs.student(teacher=teacher, **kind)
+    model, oracle = runs.student(teacher=teacher, **method), runs.student(teacher=teacher, **method)
     loss = runs.kl_per_token(oracle, teacher, reverse=True, temperature=2.0, weight=0.25)
-    options = {"kl_direction": "reverse", "temperature": 2.0, "cross_entropy_weight": 0.25}
+    options = {"kl_direction": "reverse", "temperature": 2.0, "cross_entropy_weight": 0.25, "mixers_only": False}
     result = runs.trainer(model, tmp_path, teacher=teacher, **SGD | options).train()
     assert result.training_loss == pytest.approx(loss.item(), rel=1e-4)
     tiny.close(dict(model.named_parameters()), descended(oracle, loss), 2e-5)
 
 
-def test_an_align_step_fits_each_mixer_on_the_teachers_input(tmp_path, window):
-    model, oracle, teacher, errors = runs.student(window), runs.student(window), tiny.teacher(), []
+def test_an_align_step_fits_each_mixer_on_the_teachers_input(tmp_path):
+    model, oracle, teacher, errors = runs.student(), runs.student(), tiny.teacher(), []
     for i in (0, 2, 3):
         mixer = oracle.model.layers[i].linear_attn
 
@@ -58,8 +58,8 @@ def test_an_align_step_fits_each_mixer_on_the_teachers_input(tmp_path, window):
     ],
     ids=["accumulated", "checkpointed", "reentrant", "packed", "packed by lengths"],
 )
-def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, kind, stage, variant):
-    start, plain, other = runs.student(**kind), runs.student(**kind), runs.student(**kind)
+def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, method, stage, variant):
+    start, plain, other = runs.student(**method), runs.student(**method), runs.student(**method)
     runs.trainer(plain, tmp_path, stage=stage, **SGD).train()
     runs.trainer(other, tmp_path, stage=stage, **SGD | variant).train()
     assert any(not tensor.allclose(start.state_dict()[n], atol=1e-3) for n, tensor in plain.state_dict().items())
@@ -67,8 +67,8 @@ def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, kind, stage,
 
 
 @stages
-def test_the_defaults_close_the_gap_and_leave_an_ordinary_student(tmp_path, kind, stage):
-    model, teacher, held_out = runs.student(**kind), tiny.teacher().train(), tiny.tokens(8, 32, seed=5)
+def test_the_defaults_close_the_gap_and_leave_an_ordinary_student(tmp_path, method, stage):
+    model, teacher, held_out = runs.student(**method), tiny.teacher().train(), tiny.tokens(8, 32, seed=5)
     trainer = runs.trainer(model, tmp_path, tiny.tokens(160, 32), teacher=teacher, stage=stage, tokens="5K")
     figure = "eval_kl" if stage == "kl" else "eval_mse"
     before = trainer.evaluate(held_out)[figure]
@@ -119,11 +119,13 @@ def test_frozen_weights_are_held_once_and_never_corrupt_the_teacher(tmp_path):
 
 
 @stages
-def test_the_memory_can_be_trained_alone(tmp_path, stage):
-    model, start = (runs.student(window=5, keep_heads=0.4) for _ in range(2))
-    runs.trainer(model, tmp_path, stage=stage, mixers_only=True, max_steps=2, warmup_steps=0).train()
-    for name, tensor in model.state_dict().items():
-        assert tensor.equal(start.state_dict()[name]) == ("linear_attn" not in name), name
+@pytest.mark.parametrize("name", ["tokens", "heads"])
+def test_unless_told_otherwise_a_frozen_teacher_stays_frozen(tmp_path, stage, name):
+    model = families.of_kind(tiny.teacher(), **tiny.STUDENTS[name])
+    start = copy.deepcopy(model)
+    runs.trainer(model, tmp_path, stage=stage, max_steps=2, warmup_steps=0).train()
+    for name, tensor in model.named_parameters():
+        assert tensor.equal(start.state_dict()[name]) == ("linear_attn" not in name or "token_score" in name), name
 
 
 def rates(trainer):
@@ -136,9 +138,9 @@ def rates(trainer):
     }
 
 
-def test_rates_are_separate_and_the_decay_gets_no_weight_decay(tmp_path, window):
+def test_rates_are_separate_and_the_decay_gets_no_weight_decay(tmp_path):
     found = rates(
-        runs.trainer(runs.student(window), tmp_path, learning_rate=1e-5, mixer_learning_rate=1e-3, weight_decay=0.1)
+        runs.trainer(runs.student(), tmp_path, learning_rate=1e-5, mixer_learning_rate=1e-3, weight_decay=0.1)
     )
     assert all(rate == (1e-3 if "linear_attn" in name else 1e-5) for name, (rate, _) in found.items())
     assert {decay for name, (_, decay) in found.items() if name.endswith(("A_log", "dt_bias"))} == {0}
@@ -164,8 +166,8 @@ def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch):
         trainer.train()
 
 
-def test_default_rates_follow_a_rescaled_model(tmp_path, window):
-    model = runs.student(window)
+def test_default_rates_follow_a_rescaled_model(tmp_path):
+    model = runs.student()
     rescaled = copy.deepcopy(model)
     factors = {"input_layernorm": 8} | {f"linear_attn.{x}_proj": 1 / 8 for x in "qkvabg"}
     for name, factor in factors.items():

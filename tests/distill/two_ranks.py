@@ -18,14 +18,16 @@ from hf_hybrid_gdn.convert.methods.pure import PureLayers
 from tests import tiny
 from tests.distill import runs
 
-RECIPE = Recipe(steps=4, batch_size=2, sequence_length=48, held_out_tokens=96, polish_steps=3, polish_length=96)
+RECIPE = Recipe(
+    steps=4, batch_size=2, sequence_length=48, held_out_tokens=96, polish_steps=3, polish_length=96, gate_steps=4
+)
 TEXT = [f"Text number {n}, " * n for n in range(1, 12)]
-HEADS = {"keep_heads": 0.4, "window": 5}
+PURE, TOKENS = tiny.STUDENTS["pure"], tiny.STUDENTS["tokens"]
 CASES = {
     "kl": {},
     "tied": {"tied": True, "gradient_checkpointing": True},
-    "align": {"stage": "align", "window": 5, "gradient_checkpointing": True},
-    "memory": {"heads": True, "mixers_only": True},
+    "align": {"stage": "align", "tokens": True, "gradient_checkpointing": True},
+    "memory": {"tokens": True},
     "lora": {"lora": True},
     "text": {"data": TEXT, "sequence_length": 32, "teacher_share": 0.5, "mixers_only": True},
 }
@@ -35,10 +37,10 @@ def convert(**options):
     return HybridGDNForCausalLM.from_teacher(tiny.teacher(), recipe=RECIPE, progress=False, **options)
 
 
-def train(folder, ranks, window=None, heads=False, tied=False, lora=False, resume=None, **options):
+def train(folder, ranks, tokens=False, tied=False, lora=False, resume=None, **options):
     """Two steps on four rows each, with one or two ranks."""
     teacher = tiny.teacher(tie_word_embeddings=tied)
-    model = runs.student(teacher=teacher, **HEADS if heads else {"window": window})
+    model = runs.student(teacher=teacher, **TOKENS if tokens else PURE)
     torch.manual_seed(0)
     model = get_peft_model(model, lora_config(r=4)) if lora else model
     split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4 // ranks, "max_steps": 2}
@@ -70,10 +72,10 @@ def command(*arguments):
 def main(out):
     rank = os.environ["RANK"]
     with mock.patch.object(PureLayers, "start_mixer", autospec=True, side_effect=PureLayers.start_mixer) as start:
-        save_model(convert(), out / f"converted-{rank}.safetensors")
+        save_model(convert(**PURE), out / f"converted-{rank}.safetensors")
     (out / f"layers-{rank}").write_text(" ".join(str(call.args[2].index) for call in start.call_args_list))
-    save_model(convert(**HEADS), out / f"heads-{rank}.safetensors")
-    command("convert", out / "teacher", out / "student", "--steps", 2)
+    save_model(convert(**TOKENS), out / f"tokens-{rank}.safetensors")
+    command("convert", out / "teacher", out / "student", "--keep", 0.25, "--steps", 2)
     distill = ("--tokens", 256, "--sequence-length", 32, "--batch-size", 2)
     command("distill", out / "student", out / "ddp-command", *distill)
     for name, options in CASES.items():

@@ -67,7 +67,7 @@ def test_only_a_regular_layout_is_described_as_one(tmp_path, recwarn, layers, in
 @pytest.mark.parametrize(
     ("layers", "options", "dtype", "message"),
     [
-        ("GA", {"window": 5}, None, "have a window"),
+        ("GA", {"window": 5}, None, "keeps a window.*keep=0.25"),
         ("GS", {}, None, "sliding-window"),
         ("GA", {"mlp_bias": True}, None, "MLPs have biases"),
         ("GA", {"hidden_act": "gelu"}, None, "use gelu"),

@@ -166,7 +166,7 @@ def cut_at_spaces():
     [
         ({"rope_parameters": LLAMA3}, "table of frequencies"),
         ({"attention_bias": True}, "output bias"),
-        ({"window": 5}, "have a window"),
+        ({"window": 5}, "keeps a window.*keep=0.25"),
         ({"tokenizer": word_level()}, "neither byte-level BPE"),
         ({"tokenizer": cut_at_spaces()}, "cuts words in none of the ways"),
     ],

@@ -8,7 +8,6 @@ from peft import get_peft_model
 from transformers import CompileConfig, DynamicCache
 
 from hf_hybrid_gdn import lora_config
-from hf_hybrid_gdn.cli.convert import convert
 from hf_hybrid_gdn.model.ops.gated_delta_rule import dispatch
 from hf_hybrid_gdn.model.ops.gated_delta_rule.chunked import chunked_gated_delta_rule
 from hf_hybrid_gdn.model.ops.gated_delta_rule.reference import reference_gated_delta_rule
@@ -109,8 +108,6 @@ def test_the_orthogonal_read_is_fused_and_decodes_from_a_graph(window, replays):
     model, exact = half_hybrid(window, torch.float16), half_hybrid(window, torch.float32)
     model.config.readout = exact.config.readout = "orthogonal"
     assert generation_error(model, exact, cache_implementation="static") < 0.04 and replays
-    layers = convert(window=window, readout="orthogonal").conversion_report["layers"]
-    assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)
 
 
 @pytest.mark.parametrize("layout", ["packed", "padded"])

@@ -47,7 +47,7 @@ def test_a_student_generates_once_accelerate_has_taken_its_mixed_precision_off(m
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(task_type="SEQ_CLS")], ids=["full", "lora"])
 def test_reward_trainer_learns_a_preference(teacher_folder, tmp_path, lora):
-    runs.student(5, teacher_folder, keep_heads=0.4).save_pretrained(tmp_path / "student")
+    runs.student(teacher_folder, keep_tokens=0.4, window=5).save_pretrained(tmp_path / "student")
     pairs = datasets.Dataset.from_list([{"chosen": f"Good answer {n}", "rejected": f"Bad {n}!"} for n in range(8)])
     options = {"max_steps": 15, "learning_rate": 1e-2, "logging_steps": 1, "save_strategy": "no"}
     arguments = RewardConfig(str(tmp_path), use_cpu=True, bf16=False, **options)

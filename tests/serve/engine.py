@@ -47,7 +47,8 @@ def prepare_this_process():
 def saved_student(folder, family="llama", kind="heads", memory_only=False):
     families.teacher(family, **SHAPE).save_pretrained(folder / "teacher")
     tiny.tokenizer().save_pretrained(folder / "teacher")
-    student = families.student(folder / "teacher", device="cpu", **KINDS[kind])
+    make = families.student if kind == "pure" else families.format_2_student
+    student = make(folder / "teacher", device="cpu", **KINDS[kind])
     student.save_pretrained(folder / "student", memory_only=memory_only)
     return student, str(folder / "student")
 

@@ -17,7 +17,7 @@ MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture
 def folder(tmp_path):
-    student = tiny.hybrid(window=5, keep_heads=0.4)
+    student = tiny.hybrid(window=5, keep_tokens=0.4)
     # Letters alone, so that a reply can be compared as text.
     letters = tiny.tokenizer().convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
     student.lm_head.weight.data[[token for token in range(tiny.VOCAB) if token not in letters]] = 0

@@ -35,9 +35,9 @@ def test_with_nothing_converted_a_saved_student_is_its_teacher(family, tmp_path)
 
 
 @every_family
-def test_a_student_converts_on_its_own_text_and_distils(family, kind, tmp_path):
+def test_a_student_converts_on_its_own_text_and_distils(family, method, tmp_path):
     teacher = families.teacher(family)
-    student = convert(teacher, **kind)
+    student = convert(teacher, **method)
     layers = student.conversion_report["layers"]
     assert sum(layer["error_after"] for layer in layers) < sum(layer["error_before"] for layer in layers)
     assert student.conversion_report["polish"]["kl_before"] > 0
@@ -65,7 +65,7 @@ def test_layers_that_slide_stay_and_are_not_counted(family):
 
 
 def test_a_teacher_whose_layers_all_slide_converts_only_if_no_text_fills_its_window():
-    with pytest.raises(ValueError, match="all its layers slide over 9 tokens"):
+    with pytest.raises(ValueError, match="slide over 9 tokens"):
         convert(families.teacher("phi3", sliding_window=9))
     assert convert(families.teacher("phi3", sliding_window=1024), keep=0, init="copy").config.kept_layers == []
 

@@ -38,9 +38,9 @@ def test_a_teacher_whose_layers_all_slide_is_refused():
 
 
 @pytest.mark.parametrize(("family", "options"), [case for case in TEACHERS if case[1] != {"sliding_window": 9}])
-def test_every_family_converts_on_its_own_text(family, options, window):
+def test_every_family_converts_on_its_own_text(family, options):
     recipe = Recipe(steps=15, sequence_length=32, batch_size=8, held_out_tokens=256)
-    student = HybridGDNForCausalLM.from_teacher(tiny.teacher(family, **options), recipe=recipe, window=window)
+    student = HybridGDNForCausalLM.from_teacher(tiny.teacher(family, **options), keep=0.25, recipe=recipe)
     assert student.config.layer_types.count("full_attention") == 1
     assert student.config.layer_types.count("sliding_attention") == (2 if options.get("sliding_window") else 0)
     layers = student.conversion_report["layers"]
@@ -51,7 +51,7 @@ def test_every_family_converts_on_its_own_text(family, options, window):
 @pytest.mark.parametrize(("family", "options"), [case for case in TEACHERS if not case[1].get("sliding_window")])
 def test_a_window_that_covers_the_text_equals_the_teacher(family, options):
     teacher, ids = tiny.teacher(family, **options), tiny.tokens(2, 68)
-    student = HybridGDNForCausalLM.from_teacher(teacher, init="taylor_only", keep=0, window=64, calibration=ids)
+    student = HybridGDNForCausalLM.from_teacher(teacher, init="copy", window=64, calibration=tiny.tokens(2, 160))
     tiny.close(student(ids).logits, teacher(ids).logits)
 
 

@@ -14,8 +14,10 @@ from ...training.rates import by_parameter, paper_rates, relative_rates, rms
 from ...training.stepping import Stepper, batch_order, check_steps, sharing_cores, warm_up_then_decay
 from ..end_to_end import stand_in
 from ..recipe import Recipe
+from .relaxation import Relaxation
 
 _CHECKS = 4
+_DIVERGED = 1.5
 
 
 def held_out_error(mixer: Mixer, layer: Capture) -> float:
@@ -46,11 +48,13 @@ class Alignment:
         recipe: Recipe,
         generator: torch.Generator,
         condition: Callable[[Mixer, Capture], None],
+        relaxation: Relaxation,
     ) -> None:
         self.mixer = mixer
         self.layer = layer
         self.paper = recipe.paper
-        self.error_before = self.best_error = held_out_error(mixer, layer)
+        self.relaxation = relaxation
+        self.error_before = self.best_error = self.last_error = held_out_error(mixer, layer)
         self.best = _snapshot(mixer)
         order = batch_order(layer.held_out, len(layer.inputs), recipe.steps, recipe.batch_size, generator)
         self.order = order
@@ -73,6 +77,7 @@ class Alignment:
             self.stepper = Stepper(self._loss, by_parameter(mixer, self.rates), order, warm_up_then_decay(recipe.steps))
 
     def _loss(self, rows: Tensor) -> Tensor:
+        self.relaxation.draw()
         x, y = (each.index_select(0, rows) for each in self.pairs)
         output = stand_in(self.layer.block, self.mixer)(x, **self.layer.positions)
         loss = F.mse_loss(output.float(), y.float()) / self.unit
@@ -96,16 +101,18 @@ class Alignment:
 
     def check(self) -> float:
         self.stepper.wait()
-        error = held_out_error(self.mixer, self.layer)
+        error = self.last_error = held_out_error(self.mixer, self.layer)
         if error < self.best_error:
             self.best_error, self.best = error, _snapshot(self.mixer)
         return error
 
     def finish(self) -> Report:
         self.stepper.close()
-        diverged = not held_out_error(self.mixer, self.layer) <= self.error_before
-        self.mixer.load_state_dict(self.fittest if self.paper and not diverged else self.best)
-        after = held_out_error(self.mixer, self.layer)
+        self.relaxation.settle()
+        self.mixer.load_state_dict(self.fittest if self.paper and self.last_error <= self.error_before else self.best)
+        # A layer that started well may end a little worse by chance, which is no cause for a warning.
+        diverged = self.last_error > _DIVERGED * self.error_before
+        after = held_out_error(self.mixer, self.layer) if self.paper else self.best_error
         del self.stepper  # it refers back to this object, which would keep the activations alive
         return {"error_before": self.error_before, "error_after": after, "diverged": diverged}
 

@@ -1,10 +1,11 @@
 """The polish: a short end-to-end fit of the GDN layers to the teacher's predictions."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...model.checkpoint.files import Report
 from ...model.layers.mixer import Mixer
@@ -17,10 +18,13 @@ from ..budget import USABLE_MEMORY, fitting_plan, polish_bytes
 from ..end_to_end import EndToEnd, stand_in
 from ..recipe import Recipe
 from ..text.calibration import Calibration
-from .turns import polish_turns, rows_joined
+from .relaxation import Relaxation
+from .turns import Turn, polish_turns, rows_joined
 
 _WAIT_EVERY = 10
 _BETAS = (0.8, 0.95)
+# A student that is close already has tiny gradients, which Adam's usual epsilon would swamp.
+_EPSILON = 1e-12
 
 
 def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, available: float) -> str:
@@ -44,6 +48,7 @@ def polish(
     generator: torch.Generator,
     progress: Callable[[int], object],
     may_skip: bool,
+    relax: Callable[[list[Mixer]], Relaxation],
 ) -> tuple[dict[int, Mixer], Report]:
     """Trained copies of `mixers` or, unless the held-out KL falls, `mixers` themselves; and the report."""
     plan = polish_plan(teacher, mixers, text, recipe)
@@ -62,17 +67,28 @@ def polish(
     stand_ins = {index: stand_in(model.blocks[index], mixer) for index, mixer in copies.items()}
 
     held_out = text.planted(text.ids[: text.held_out], generator).to(teacher.device)
+    relaxation = relax(list(copies.values()))
+    relaxation.settle()
     kl_before = float(model.kl(held_out, stand_ins))
     steps = recipe.polish_steps
     turns = polish_turns(model, stand_ins, next(iter(mixers.values())).config, text, recipe, generator)
     round_of_step = torch.arange(steps)[:, None] // len(turns)
-    stepper = Stepper(turns, trained, round_of_step, warm_up_then_decay(steps), _BETAS, record=model.recordable)
+
+    def drawn(turn: Turn, number: Tensor) -> Tensor:
+        relaxation.draw()
+        return turn(number)
+
+    losses = [functools.partial(drawn, turn) for turn in turns]
+    stepper = Stepper(
+        losses, trained, round_of_step, warm_up_then_decay(steps), _BETAS, record=model.recordable, epsilon=_EPSILON
+    )
     for step in range(steps):
         stepper.step()
         if step % _WAIT_EVERY == 0:  # so that the progress shown is real
             stepper.wait()
         progress(1)
     stepper.close()
+    relaxation.settle()
 
     kl_after = float(model.kl(held_out, stand_ins))
     report = {"steps": steps, "memory_plan": plan, "kl_before": kl_before}

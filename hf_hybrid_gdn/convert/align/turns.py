@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...model import HybridGDNConfig
+from ...model.modeling_hybrid_gdn import mixer_class
 from ..end_to_end import EndToEnd, StandIn
 from ..recipe import Recipe
 from ..text.calibration import Calibration
@@ -37,7 +38,7 @@ def polish_turns(
     device, length, short_length = model.teacher.device, text.length, recipe.polish_short_length
     reach = min(recipe.polish_reach, config.max_position_embeddings)
     has_gaps = reach > length
-    has_short = (config.window or 0) + config.window_sinks < short_length <= length
+    has_short = mixer_class(config).exact_tokens(config) < short_length <= length
     steps_per_round = (2 if has_gaps else 1) * (2 if has_short else 1)
     rounds = -(-recipe.polish_steps // steps_per_round)
 

@@ -4,14 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...model import HybridGDNConfig
+from ...model import HybridGDNConfig, HybridGDNForCausalLM
 from ...model.checkpoint.files import Report
 from ...model.layers.hooks import Keywords
 from ...model.layers.mixer import Mixer
 from ...teachers.capture import Capture
+from ...training.workspace import Result
 from ...utils.templates import Tokenizer
+from ..align.relaxation import Relaxation
 from ..job import Job
 from ..recipe import Recipe
 from ..select.selection import Selection
@@ -25,20 +28,18 @@ class Method(ABC):
     running model must know is stated by its `Mixer`.
 
     Attributes:
-        window: As in the configuration.
         recipes: The names in `RECIPES` that "quick" and "standard" stand for, where they are others.
         needs_whole_teacher: Whether it cannot do without gradients through the whole teacher. Its polish is then
             never skipped.
-        tunes_kernels: Whether its student's kernels take minutes to tune themselves on first use.
+        learns_shares: Whether each head's share of the cache is fitted and trained.
         advice: What to try next if its student has lost too much. None gives the general advice.
         export_obstacle: Why no stock architecture can compute its student, if none can.
         limits: What its student's card must say among the limits.
     """
 
-    window: int | None = None
     recipes: Mapping[str, str] = {}
     needs_whole_teacher = False
-    tunes_kernels = True
+    learns_shares = False
     advice: str | None = None
     export_obstacle: str | None = None
     limits: Sequence[str] = ()
@@ -54,11 +55,8 @@ class Method(ABC):
         """The recipe, changed where this method could learn nothing from it."""
         return recipe
 
-    def exact_tokens(self, config: HybridGDNConfig) -> int:
-        """A row of up to this many tokens gives the mixers no gradient."""
-        return 0
-
-    def shortest_row(self, config: HybridGDNConfig) -> int:
+    @property
+    def shortest_row(self) -> int:
         """The fewest tokens in a row of calibration text."""
         return 2
 
@@ -70,9 +68,11 @@ class Method(ABC):
     def plan_selection(self, teacher: HybridGDNConfig) -> Selection:
         """What the teacher's configuration alone says of it. Options that do not suit this teacher are refused."""
 
-    def config_fields(self, selection: Selection | None) -> Keywords:
+    def config_fields(
+        self, teacher: HybridGDNConfig, selection: Selection | None, mixers: Mapping[int, Mixer]
+    ) -> Keywords:
         """Its part of the student's configuration. With no `selection`, that of the mixers that are aligned."""
-        return {"window": self.window}
+        return {}
 
     # The stages.
 
@@ -93,6 +93,14 @@ class Method(ABC):
         """The user's text as it is trained on."""
         return text
 
+    def survey(self, job: Job, text: Calibration) -> Result:
+        """Whatever must be known of all layers before any is started. It becomes `job.survey`."""
+        return Result({})
+
+    @abstractmethod
+    def empty_mixer(self, job: Job, index: int) -> Mixer:
+        """A frozen mixer without values, for that layer."""
+
     @abstractmethod
     def start_mixer(self, job: Job, layer: Capture, generator: torch.Generator) -> tuple[Mixer, Report]:
         """The fp32 mixer that `job.init` starts from, and what was measured for each head."""
@@ -100,15 +108,27 @@ class Method(ABC):
     def condition(self, mixer: Mixer, layer: Capture) -> None:  # noqa: B027
         """Move a started mixer to where a short alignment goes furthest."""
 
+    def relaxation(self, job: Job, mixers: Sequence[Mixer], generator: torch.Generator, is_polish: bool) -> Relaxation:
+        """What lets `mixers` be trained together."""
+        return Relaxation()
+
+    @abstractmethod
+    def log_decay(self, mixer: Mixer, layer: Capture) -> Tensor:
+        """Each state's mean log-decay a token, on the layer's text."""
+
     @abstractmethod
     def select(self, job: Job, text: Calibration, mixers: Mapping[int, Mixer], planned: Selection) -> Selection:
         """Score the candidates, and keep as many as `planned` does."""
 
     def selected_mixer(self, mixer: Mixer, selection: Selection) -> Mixer:
-        """An aligned mixer, less any part that the selection has left it no use for."""
+        """An aligned mixer, as the selection has it used."""
         return mixer
 
     # For a finished student.
+
+    def findings(self, student: HybridGDNForCausalLM, tokenizer: Tokenizer | None) -> Report:
+        """Further entries for its report."""
+        return {}
 
     @abstractmethod
     def summary(self, config: HybridGDNConfig) -> str:

@@ -6,37 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...model import HybridGDNConfig
-from ...model.cache.memory import LayerMemory
 from ...model.checkpoint.files import Report
-from ...model.layers.adoption import output_projection
 from ...model.layers.gated_delta_net import GatedDeltaNet
 from ...model.layers.mixer import Mixer
-from ...model.ops.layout import TokenLayout
+from ...model.options import parse_share
 from ...teachers.capture import Capture
 from ...teachers.loading import refusal
 from ...teachers.wrapping import full_attention_layers
-from ...training.rates import rms
 from ...training.workspace import Result
 from ...utils.markdown import code
-from ...utils.quantities import parse_share
 from ...utils.templates import Tokenizer
 from ..job import PROBES, Job
 from ..recipe import Recipe
 from ..select.layers import highest, score_layers
 from ..select.selection import Selection, evenly_spaced
-from ..start import taylor
-from ..start.projections import copied_projections, folded_projections
-from ..start.replacement import gate_unit, head_report, load_copy, open_output_gate, per_query_head, start_gates
-from ..start.statistics import head_statistics
+from ..start.pure import condition_layer, start_layer
 from ..text.calibration import Calibration, write_calibration
 from .base import Method
 
-_USUAL_KEEP = 0.25
-_LINEAR_RANGE = 0.1
 _KEEP = "`keep` is a share from 0 to 1, such as 0.25, 25% or 1/4, or a list of layer indices, such as [0, 16]"
 
 
@@ -68,8 +59,8 @@ class PureLayers(Method):
     A share of the layers stay softmax. Each of the others becomes a GDN layer, started from its own projections.
     """
 
-    def __init__(self, keep: float | str | Sequence[int] | None, policy: str) -> None:
-        self.keep = _USUAL_KEEP if keep is None else check_keep(keep)
+    def __init__(self, keep: float | str | Sequence[int], policy: str) -> None:
+        self.keep = check_keep(keep)
         self.policy = policy
 
     def plan_selection(self, teacher: HybridGDNConfig) -> Selection:
@@ -95,39 +86,19 @@ class PureLayers(Method):
     ) -> Calibration:
         return write_calibration(model, tokenizer, recipe, generator, progress)
 
-    def start_mixer(self, job: Job, layer: Capture, generator: torch.Generator) -> tuple[Mixer, Report]:
-        x = layer.sample()
-        unit = gate_unit(x, job.recipe.paper)
-        mixer = cast(GatedDeltaNet, job.empty_mixer(layer.index))
-        projections = (copied_projections if job.recipe.paper else folded_projections)(layer.block, x)
-        copied = {
-            f"{name}_proj.weight": per_query_head(each, mixer) for name, each in zip("qkv", projections, strict=True)
-        }
-        copied["o_proj.weight"] = output_projection(layer.block.module.self_attn).weight
-        load_copy(mixer, copied, unit, generator)
+    def empty_mixer(self, job: Job, index: int) -> Mixer:
+        with torch.device("meta"):
+            return GatedDeltaNet(job.config, index).eval().requires_grad_(False)
 
-        heads = head_statistics(layer.block.tap(x.to(layer.inputs.dtype)))
-        value_scale = torch.ones_like(heads.entropy)
-        if job.init in taylor.INITS:
-            start_gates(mixer, heads, unit)
-            read = mixer.read(x, TokenLayout(), LayerMemory(None, 0)) * math.sqrt(mixer.head_dim)
-            value_scale = taylor.value_scale(heads.context, read)
-            values = mixer.v_proj.weight.mul_(value_scale.repeat_interleave(mixer.head_dim)[:, None])
-            mixer.g_proj.weight.copy_(taylor.output_gate_scale(heads.context, x @ values.T) * values)
-        mixer.g_proj.weight.mul_(taylor.GATE_FACTOR.get(job.init, 1.0))
-        return mixer, head_report(heads, value_scale)
+    def start_mixer(self, job: Job, layer: Capture, generator: torch.Generator) -> tuple[Mixer, Report]:
+        mixer = cast(GatedDeltaNet, self.empty_mixer(job, layer.index))
+        return mixer, start_layer(mixer, layer, job.init, job.recipe.paper, generator)
 
     def condition(self, mixer: Mixer, layer: Capture) -> None:
-        """Open the output gate, make SiLU nearly linear, and fit the output's size."""
-        mixer, x = cast(GatedDeltaNet, mixer), layer.sample()
-        open_output_gate(mixer, x)
-        # Each of the three is normalised further on, so its size only decides how much SiLU bends it.
-        for projection in (mixer.q_proj, mixer.k_proj, mixer.v_proj):
-            projection.weight.mul_(_LINEAR_RANGE / rms(projection(x)).clamp_min(1e-12))
-        output = mixer(x)
-        target = layer.outputs[layer.held_out :][: len(x)].to(x.device).float()
-        likeness = F.cosine_similarity(output.flatten(), target.flatten(), dim=0).clamp_min(0.1)
-        mixer.norm.weight.mul_(likeness * rms(target) / rms(output).clamp_min(1e-12))
+        condition_layer(cast(GatedDeltaNet, mixer), layer)
+
+    def log_decay(self, mixer: Mixer, layer: Capture) -> Tensor:
+        return mixer.decay_bias(cast(GatedDeltaNet, mixer).a_proj(layer.sample())).mean((0, 1))
 
     def select(self, job: Job, text: Calibration, mixers: Mapping[int, Mixer], planned: Selection) -> Selection:
         context = job.config.max_position_embeddings
@@ -154,7 +125,7 @@ class PureLayers(Method):
     def closing_remark(self, config: HybridGDNConfig) -> str:
         return (
             f"Softmax layers: {config.kept_layers}.\n"
-            "A head-wise student stays closer to its teacher with a smaller cache: --keep-heads 1/8."
+            "Without --keep, a student stays far closer to its teacher, with a smaller cache."
         )
 
     def options_to_repeat(self, config: HybridGDNConfig, report: Report) -> dict[str, object]:

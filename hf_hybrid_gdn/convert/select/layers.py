@@ -10,6 +10,7 @@ from ...model.layers.mixer import Mixer
 from ...teachers.capture import rows_per_pass
 from ...teachers.teacher import Head, Teacher
 from ...training.divergence import logit_chunks, mean_kl_of_each
+from ..end_to_end import stand_in
 
 
 def highest(scores: Sequence[float | None], count: int) -> list[int]:
@@ -42,7 +43,7 @@ def _one_layer_changed(
         if index in teacher.convertible:
             kinds = [usual] * len(variants) + [changed]
             variants.append(variants[0].clone())
-            stand_ins["gdn"] = teacher.place(mixers[index]) if "gdn" in kinds else None
+            stand_ins["gdn"] = stand_in(block, teacher.place(mixers[index])) if "gdn" in kinds else None
         for variant, kind in zip(variants, kinds, strict=True):
             for hidden_states in variant.split(rows):
                 hidden_states.copy_(block(hidden_states, stand_ins[kind]))

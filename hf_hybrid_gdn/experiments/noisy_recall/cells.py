@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ...model.choices import check_choice
 from ...model.configuration_hybrid_gdn import READOUTS
+from ...model.options import check_choice
 from .memories import MEMORIES
 from .task import check_task
 

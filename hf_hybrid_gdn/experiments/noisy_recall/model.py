@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...model.choices import check_choice
 from ...model.configuration_hybrid_gdn import READOUTS
+from ...model.options import check_choice
 from .memories import MEMORIES
 
 WIDTH, INNER, HEADS = 94, 192, 4

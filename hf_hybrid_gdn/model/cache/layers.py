@@ -64,4 +64,10 @@ class HybridLayer(RecurrentLayer, LinearAttentionAndFullAttentionLayer):
     """The same, with the kept heads' keys and values."""
 
 
-COMPLETED = {LinearAttentionLayer: RecurrentLayer, LinearAttentionAndFullAttentionLayer: HybridLayer}
+_COMPLETED = {LinearAttentionLayer: RecurrentLayer, LinearAttentionAndFullAttentionLayer: HybridLayer}
+
+
+def recurrent_layer(stock: LinearAttentionLayer) -> LinearAttentionLayer:
+    """A layer that Transformers has made, with the operations above."""
+    stock.__class__ = _COMPLETED.get(type(stock), type(stock))
+    return stock

@@ -1,20 +1,24 @@
 """A GDN layer's view of Transformers' stock caches."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedConfig
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
+from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
 from ..ops.layout import TokenLayout
 from .layer_types import HYBRID, LINEAR
-from .layers import COMPLETED, RecurrentLayer
+from .layers import RecurrentLayer
 
 _RINGS = 1
 
 
-def fit_cache(cache: Cache, config: PreTrainedConfig) -> None:
-    """Give a bare `DynamicCache()` this model's layers, and refuse a cache that cannot hold a recurrent state."""
+def fit_cache(
+    cache: Cache, config: PreTrainedConfig, own_layer: Callable[[LinearAttentionLayer], LinearAttentionLayer]
+) -> None:
+    """Give a cache this model's layers, each GDN layer's by `own_layer`. Refuses one that cannot hold a state."""
     linear = [i for i, layer_type in enumerate(config.layer_types) if layer_type in (LINEAR, HYBRID)]
     if linear and cache.offloading:
         raise ValueError("GDN layers do not support offloaded caches. Use the default or the static cache.")
@@ -26,11 +30,10 @@ def fit_cache(cache: Cache, config: PreTrainedConfig) -> None:
             "Use DynamicCache(config=model.config) or StaticCache(config=model.config, max_cache_len=...). "
             "peft's prefix tuning makes such a cache, and cannot be used: take prompt tuning or LoRA."
         )
-    # `generate` and users make stock layers. Their class is changed in place, as callers keep hold of the cache.
+    # `generate` and users make stock layers. The cache is changed in place, as callers keep hold of it.
     if not torch.compiler.is_compiling():
-        for layer in cache.layers:
-            if type(layer) in COMPLETED:
-                layer.__class__ = COMPLETED[type(layer)]
+        for index in linear:
+            cache.layers[index] = own_layer(cache.layers[index])
 
 
 def note_call(cache: Cache | None, length: int, layout: TokenLayout) -> None:

@@ -1,4 +1,4 @@
-"""A head-wise student saved as its new weights alone, and put back on top of its teacher."""
+"""A student saved as its new weights alone, and put back on top of its teacher."""
 
 import hashlib
 import os
@@ -69,7 +69,7 @@ def check_memory_only(model: PreTrainedModel, folder: Path, token: str | bool | 
     """Refuse unless the recorded teacher holds all but the memory of `model`. Returns the digest of its weights."""
     config = model.config
     if model.mixer_class.replaces_attention:
-        raise ValueError(f"`memory_only` is for students made with `keep_heads`, whose teacher is frozen. {_WHOLE}")
+        raise ValueError(f"`memory_only` is for students that leave their teacher's attention in place. {_WHOLE}")
     if any(folder.glob("model*.safetensors")):
         raise FileExistsError(f"{folder} holds a whole model. Choose another folder for the memory.")
     teacher = _teacher_weights(config, {"token": token})

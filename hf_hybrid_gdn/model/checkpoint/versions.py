@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..cache.layer_types import FULL, SLIDING
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(version: int) -> None:

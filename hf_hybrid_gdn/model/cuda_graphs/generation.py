@@ -37,7 +37,7 @@ def _should_reserve_cache(model: PreTrainedModel, generation: GenerationConfig, 
     is_short = (generation.max_new_tokens or length) < _FEWEST_TOKENS
     if not model.mixer_class.prefers_static_cache or caller_controls_cache or is_short or not can_replay(model):
         return False
-    reserved = rows * model.model.cache_bytes(length, model.dtype.itemsize)
+    reserved = rows * model.model.cache_bytes(length, model.dtype)
     return reserved < _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(model.device)[0]
 
 
@@ -46,6 +46,8 @@ class GraphGenerationMixin(HybridGenerationMixin):
 
     def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
         """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""
+        if not self.mixer_class.is_traceable:
+            return self.__call__
         if compile_config is None and can_replay(self):
             return StepReplay(self)
         return super().get_compiled_call(compile_config)

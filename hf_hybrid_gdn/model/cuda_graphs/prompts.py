@@ -148,6 +148,6 @@ def replay_prompt(model: PreTrainedModel, ids: Tensor, arguments: Keywords) -> C
         recording.ids[:, :length] = ids
         recording.length.fill_(length)
         graph.replay()
-        fit_cache(cache, model.config)
+        fit_cache(cache, model.config, model.mixer_class.cache_layer)
         recording.copy_to(cache, length)
         return CausalLMOutputWithPast(logits=recording.logits.clone(), cache=cache)

@@ -27,7 +27,8 @@ def can_replay(model: PreTrainedModel) -> bool:
     """Whether a decoding step is the same kernels on the same memory every time."""
     config = model.config
     return (
-        may_fuse(config, model.get_input_embeddings().weight)
+        model.mixer_class.is_traceable
+        and may_fuse(config, model.get_input_embeddings().weight)
         and config._attn_implementation == "sdpa"
         # These two branch on the position, in Python.
         and SLIDING not in config.layer_types

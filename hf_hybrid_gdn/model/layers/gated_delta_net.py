@@ -74,8 +74,8 @@ class GatedDeltaNet(ProjectedGates):
     def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
         return histories[:, 0], [states[:, 0]]
 
-    def cache_bytes(self, length: int, itemsize: int) -> int:
-        return super().cache_bytes(length, itemsize) + itemsize * math.prod(self.page_layout(self.config).history)
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        return super().cache_bytes(length, dtype) + dtype.itemsize * math.prod(self.page_layout(self.config).history)
 
     def _convolve(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> list[Tensor]:
         """q, k and v, each [B, T, H * D], after the convolution and SiLU."""

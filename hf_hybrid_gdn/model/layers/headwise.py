@@ -15,12 +15,12 @@ from ..ops.attention.reference import Heads
 from ..ops.backends import on_device
 from ..ops.layout import TokenLayout
 from ..ops.rotation import Rope
-from ..ops.sliding.reference import DECAY, GATES, Weights, log_departed
+from ..ops.sliding.reference import GATES, Weights, log_departed
 from ..ops.streams import fork_point, run_from
 from .hooks import is_unmodified
 from .mixer import Role
-from .modules import Decay, FullPrecision, TrainedInFull
-from .sliding import HeadMap, SlidingMixer
+from .modules import Decay, FullPrecision, GateBias, HeadMap, TrainedInFull
+from .sliding import SlidingMixer
 from .sliding_call import in_place_pass
 
 _READ_EPSILON = 1e-8
@@ -39,20 +39,6 @@ class Gates(TrainedInFull):
     def forward(self, x: Tensor) -> Tensor:
         """[B, T, hidden] -> [B, T, H, 4]."""
         return F.linear(x, self.weight.flatten(0, 1).to(x.dtype)).unflatten(-1, (-1, len(GATES)))
-
-
-class GateBias(FullPrecision):
-    """One gate's bias for each head."""
-
-    def __init__(self, heads: int) -> None:
-        super().__init__()
-        self.bias = nn.Parameter(torch.empty(heads, dtype=torch.float32))
-
-    def starting_values(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
-        return {"bias": torch.zeros(self.bias.shape)}
-
-    def forward(self, gate: Tensor) -> Tensor:
-        return gate + self.bias
 
 
 class FarBias(FullPrecision):
@@ -116,6 +102,7 @@ class HeadwiseMemory(SlidingMixer):
     read_epsilon = _READ_EPSILON
     replaces_attention = False
     prefers_static_cache = True
+    tunes_kernels = False
     heads_vary = True
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, kept: Collection[int]) -> None:
@@ -151,11 +138,12 @@ class HeadwiseMemory(SlidingMixer):
     def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
         return cls(config, layer_idx, config.kept_heads_in(layer_idx))
 
-    def cache_bytes(self, length: int, itemsize: int) -> int:
-        return super().cache_bytes(length, itemsize) + length * len(self.kept) * 2 * self.head_dim * itemsize
+    @staticmethod
+    def exact_tokens(config: PreTrainedConfig) -> int:
+        return config.window + config.window_sinks
 
-    def decay_gate(self, x: Tensor) -> Tensor:
-        return self.gates(x)[..., DECAY]
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        return super().cache_bytes(length, dtype) + length * len(self.kept) * 2 * self.head_dim * dtype.itemsize
 
     def _subset(self, heads: Heads, kept: bool) -> Heads:
         runs = [run for is_kept, run in self.runs if is_kept == kept]

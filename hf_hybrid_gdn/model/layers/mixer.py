@@ -3,9 +3,11 @@
 import enum
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..cache.layers import recurrent_layer
 from ..cache.memory import LayerMemory
 from ..ops.gated_delta_rule.dispatch import gated_delta_rule
 from ..ops.layout import TokenLayout
@@ -26,6 +28,9 @@ class Role(enum.Enum):
     CONVOLUTION = enum.auto()
     GAIN = enum.auto()
     HEAD_MAP = enum.auto()
+    # These work on standardised numbers, so their scale is the same for every teacher.
+    STANDARD_MATRIX = enum.auto()
+    STANDARD_VECTOR = enum.auto()
 
 
 class PageLayout(NamedTuple):
@@ -51,6 +56,10 @@ class Mixer(nn.Module):
         reads_teacher_heads: Whether it works on the queries, keys and values of the teacher's attention module.
         skips_trailing_pads: Whether its kernels heed `TokenLayout.real_length`, so that a prompt can be replayed.
         prefers_static_cache: Whether the student's cache is so small that `generate` should reserve it unasked.
+        is_traceable: Whether a step is the same work every time, which `torch.compile` or a CUDA graph can hold.
+        tunes_kernels: Whether its kernels take minutes to tune themselves on first use.
+        rounds_rotated_keys: Whether its result depends on where a document starts, and not only on distances.
+        cache_layer: Makes its layer of a cache from the one that Transformers has made.
         heads_vary: Whether the student's layers have different counts of `heads`.
         projection_freedom: How far the projections may move from the teacher's, as a share of the usual rate.
         roles: The role of each parameter, by its name. A subclass adds its own.
@@ -61,6 +70,10 @@ class Mixer(nn.Module):
     reads_teacher_heads = False
     skips_trailing_pads = False
     prefers_static_cache = False
+    is_traceable = True
+    tunes_kernels = True
+    rounds_rotated_keys = False
+    cache_layer = staticmethod(recurrent_layer)
     heads_vary = False
     projection_freedom = 1.0
 
@@ -79,20 +92,22 @@ class Mixer(nn.Module):
         raise NotImplementedError
 
     @staticmethod
-    def page_layout(config: PreTrainedConfig) -> PageLayout:
-        raise NotImplementedError
+    def exact_tokens(config: PreTrainedConfig) -> int:
+        """A row of up to this many tokens is read as the teacher reads it, and gives the mixers no gradient."""
+        return 0
+
+    @staticmethod
+    def page_layout(config: PreTrainedConfig) -> PageLayout | None:
+        """None if no engine serves it."""
+        return None
 
     def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Views of pages [B, pages, ...] as a cache layer's history and states, after `seen` [B] tokens."""
         raise NotImplementedError
 
-    def cache_bytes(self, length: int, itemsize: int) -> int:
-        """What the layer holds for one sequence, if activations take `itemsize` bytes. The state is fp32."""
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        """What the layer holds for one sequence, with activations of `dtype`. The state is fp32."""
         return 4 * self.heads * self.head_dim**2
-
-    def decay_gate(self, x: Tensor) -> Tensor:
-        """[B, T, H], the input of `decay_bias` for the layer's input `x`."""
-        raise NotImplementedError
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
@@ -130,9 +145,6 @@ class ProjectedGates(Mixer):
             "g_proj.weight": Role.GATE,
             "norm.weight": Role.GAIN,
         }
-
-    def decay_gate(self, x: Tensor) -> Tensor:
-        return self.a_proj(x)
 
     def gate(self, x: Tensor, read: Tensor) -> Tensor:
         return self.norm(read, self.split_heads(self.g_proj(x)))

@@ -77,3 +77,33 @@ class GatedRMSNorm(TrainedInFull):
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps) * F.silu(gate)
+
+
+class HeadMap(TrainedInFull):
+    """One linear map per head. It starts as the identity."""
+
+    def __init__(self, heads: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(heads, width, width))
+
+    def starting_values(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        return {"weight": torch.eye(self.weight.shape[-1]).expand_as(self.weight)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[B, T, heads, D] -> [B, T, H, D]. With fewer heads than maps, each serves a group of them."""
+        by_group = self.weight.to(x.dtype).unflatten(0, (x.shape[2], -1))
+        return torch.einsum("btkd,kged->btkge", x, by_group).flatten(2, 3)
+
+
+class GateBias(FullPrecision):
+    """One gate's bias for each head."""
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.empty(heads, dtype=torch.float32))
+
+    def starting_values(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        return {"bias": torch.zeros(self.bias.shape)}
+
+    def forward(self, gate: Tensor) -> Tensor:
+        return gate + self.bias

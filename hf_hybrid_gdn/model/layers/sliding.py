@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ..cache.memory import LayerMemory
@@ -18,23 +18,7 @@ from ..ops.sliding.reference import Weights
 from ..ops.sliding.ring import Ring, entry_width
 from ..ops.sliding.window_attention import window_attention
 from .mixer import Mixer, PageLayout, Role
-from .modules import TrainedInFull
-
-
-class HeadMap(TrainedInFull):
-    """One linear map per head. It starts as the identity."""
-
-    def __init__(self, heads: int, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(heads, width, width))
-
-    def starting_values(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
-        return {"weight": torch.eye(self.weight.shape[-1]).expand_as(self.weight)}
-
-    def forward(self, x: Tensor) -> Tensor:
-        """[B, T, heads, D] -> [B, T, H, D]. With fewer heads than maps, each serves a group of them."""
-        by_group = self.weight.to(x.dtype).unflatten(0, (x.shape[2], -1))
-        return torch.einsum("btkd,kged->btkge", x, by_group).flatten(2, 3)
+from .modules import HeadMap
 
 
 @dataclass(frozen=True)
@@ -107,8 +91,8 @@ class SlidingMixer(Mixer):
     def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
         return seen.clone().view(-1, 1, 1), [states.flatten(1, 2), histories]
 
-    def cache_bytes(self, length: int, itemsize: int) -> int:
-        return super().cache_bytes(length, itemsize) + itemsize * math.prod(self.ring_shape) + torch.long.itemsize
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        return super().cache_bytes(length, dtype) + dtype.itemsize * math.prod(self.ring_shape) + torch.long.itemsize
 
     def empty_rings(self, like: Tensor, batch: int) -> Tensor:
         return like.new_zeros(batch, *self.ring_shape)

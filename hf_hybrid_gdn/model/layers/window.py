@@ -15,8 +15,8 @@ from ..ops.sliding.reference import Weights
 from .adoption import Adopter, output_projection
 from .hooks import is_unmodified
 from .mixer import ProjectedGates, Role
-from .modules import Decay, GatedRMSNorm
-from .sliding import HeadMap, SlidingMixer
+from .modules import Decay, GatedRMSNorm, HeadMap
+from .sliding import SlidingMixer
 from .sliding_call import in_place_pass
 
 _READ_BY_KERNELS = {"q_map": HeadMap, "k_map": HeadMap, "v_map": HeadMap, "norm": GatedRMSNorm, "decay_bias": Decay}

@@ -95,6 +95,21 @@ class TokenLayout:
             self._shared[key] = make()
         return self._shared[key]
 
+    def documents(self, batch: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        """On the host: each document's row, its start in the flattened batch, and its length. Pads are in none."""
+
+        def find() -> tuple[Tensor, Tensor, Tensor]:
+            real = torch.ones(batch, length, dtype=torch.bool) if self.real is None else self.real.cpu()
+            is_first = real & ~torch.nn.functional.pad(real[:, :-1], (1, 0))
+            if self.starts is not None:
+                is_first |= self.starts.cpu() & real
+            starts = is_first.flatten().nonzero()[:, 0]
+            rows = starts // length
+            following = torch.nn.functional.pad(starts[1:], (0, 1), value=batch * length)
+            return rows, starts, following.minimum((rows + 1) * length) - starts
+
+        return self.shared(("documents", batch, length), find)
+
     def segments(self, batch: int, length: int, device: torch.device) -> Tensor:
         """As `boundaries`, but always, and with each row's pads as one more document."""
         if self.real is None and self.starts is None:

@@ -9,7 +9,10 @@ from types import ModuleType
 from typing import TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from .precision import upcast
 
 Rope: TypeAlias = tuple[Tensor, Tensor] | None
 
@@ -60,3 +63,38 @@ def unrotation(
     probes = torch.stack([leads, ~leads]).to(cos.dtype)[:, None].expand(len(cos), 2, cos.shape[1], head_dim)
     turned = turn_back(family, probes, rope, may_stretch).transpose(1, 2)
     return torch.where(leads, turned, turned.flip(2)).contiguous()
+
+
+def rotation_table(family: ModuleType, rope: tuple[Tensor, Tensor], head_dim: int, reach: int) -> Tensor:
+    """[B or 1, T, 2, D // 2]: the cosine and the sine by which the family's RoPE turns each pair of each token."""
+    cos, sin = rope
+    probe = leads_pair(head_dim, reach, cos.device).to(cos.dtype).expand(len(cos), 1, cos.shape[1], head_dim)
+    turned = family.apply_rotary_pos_emb(probe, probe[:, :0], cos, sin)[0][:, 0]
+    table = _in_pairs(turned, reach).transpose(-3, -2).flatten(-2)
+    return F.pad(table, (0, head_dim // 2 - table.shape[-1]))
+
+
+def _in_pairs(x: Tensor, reach: int) -> Tensor:
+    """[..., D] -> [..., runs, 2, reach]. Channels beyond the last whole run do not turn, and are left out."""
+    return x[..., : x.shape[-1] // (2 * reach) * 2 * reach].unflatten(-1, (-1, 2, reach))
+
+
+def rotated(x: Tensor, table: Tensor, reach: int) -> Tensor:
+    """`x` [..., heads, D] turned by `table` [..., 2, D // 2], in at least fp32. A `reach` of 0 turns nothing."""
+    x = upcast(x)
+    if not reach:
+        return x
+    first, second = _in_pairs(x, reach).unbind(-2)
+    runs = first.shape[-2]
+    cos, sin = table[..., None, :, : runs * reach].unflatten(-1, (runs, reach)).unbind(-3)
+    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], -2).flatten(-3)
+    if turned.shape[-1] == x.shape[-1]:
+        return turned
+    return torch.cat([turned, x[..., turned.shape[-1] :].expand(*turned.shape[:-1], -1)], -1)
+
+
+def unrotated(x: Tensor, table: Tensor, reach: int) -> Tensor:
+    """The reverse of `rotated`, also for a RoPE that stretches as it turns."""
+    cos, sin = upcast(table).unbind(-2)
+    stretch = (cos.square() + sin.square()).clamp_min(1e-12)
+    return rotated(x, torch.stack([cos, -sin], -2) / stretch[..., None, :], reach)

@@ -45,6 +45,15 @@ def _continues_without_pads(config: PreTrainedConfig, embeds: Tensor, mask: Tens
     return bool(cache.get_seq_length() > 0) and (mask is None or (mask.ndim == 2 and bool(mask.all())))
 
 
+def positions_after_pads(mask: Tensor | Masks | None, embeds: Tensor, cache: Cache | None) -> Tensor | None:
+    """The usual position ids, shifted so that each row's first real token has 0. None if `mask` does not say."""
+    seen = 0 if cache is None else int(cache.get_seq_length())
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.shape[1] < seen + embeds.shape[1]:
+        return None
+    leading_pads = (mask.to(embeds.device).cumsum(1) == 0).sum(1, keepdim=True)
+    return (torch.arange(seen, seen + embeds.shape[1], device=embeds.device) - leading_pads).clamp_min(0)
+
+
 def prepare_masks(
     config: PreTrainedConfig,
     embeds: Tensor,

@@ -27,7 +27,9 @@ _MOST_GROUPS = 16
 
 
 def page_layout(config: HybridGDNConfig) -> PageLayout:
-    return mixer_class(config).page_layout(config)
+    layout = mixer_class(config).page_layout(config)
+    assert layout is not None, "`limits` refuses such a student"
+    return layout
 
 
 def state_shapes(config: HybridGDNConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:

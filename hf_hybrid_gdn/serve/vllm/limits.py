@@ -4,6 +4,9 @@ from importlib.metadata import version
 
 from vllm.config import VllmConfig
 
+from ...model import HybridGDNConfig
+from ...model.modeling_hybrid_gdn import mixer_class
+
 # The plug-in builds on vLLM's cache layout and its Transformers back end, which change between minor releases.
 SUPPORTED_RELEASE = "0.35"
 
@@ -14,6 +17,14 @@ def check_version() -> None:
         raise ValueError(
             f"hf-hybrid-gdn supports vLLM {SUPPORTED_RELEASE}, and {installed} is installed. "
             'Run pip install "hf-hybrid-gdn[vllm]", or serve this student with `hybrid-gdn serve`.'
+        )
+
+
+def check_student(config: HybridGDNConfig) -> None:
+    if mixer_class(config).page_layout(config) is None:
+        raise ValueError(
+            "vLLM cannot serve a student with token-wise layers. Serve it with `hybrid-gdn serve`, or convert its "
+            "teacher with --keep 0.25, for pure GDN layers."
         )
 
 

@@ -11,6 +11,10 @@ def in_pieces(model, ids, sizes, cache):
     return torch.cat([model(piece, cache=cache).logits for piece in ids.split(sizes, 1)], 1)
 
 
+def first_state(cache):
+    return cache.layers[0].pools.states if hasattr(cache.layers[0], "pools") else cache.get_recurrent_state(0)
+
+
 def generate(model, ids, **options):
     return model.generate(ids, **{"max_new_tokens": 20, "do_sample": False} | options)
 
@@ -141,9 +145,11 @@ def test_gradients_do_not_depend_on_the_cache_or_checkpointing(model, mode):
 def test_a_thousand_bf16_steps_stay_near_one_prefill(kind):
     model, ids = tiny.hybrid("G", **kind).bfloat16(), tiny.tokens(1, 1000)
     model.model.layers[0].linear_attn.decay_bias.dt_bias.fill_(-7)
+    if "keep_tokens" in kind:  # every token is written, so that no near tie decides what the state holds
+        model.config.keep_tokens = 1 / 16
     cache = DynamicCache(config=model.config)
     stepped, prefill = in_pieces(model, ids, 1, cache).float(), model(ids)
-    state, exact = cache.get_recurrent_state(0), model.double()(ids).cache.get_recurrent_state(0)
+    state, exact = (first_state(each) for each in (cache, model.double()(ids).cache))
     assert state.dtype == torch.float32
     # What is written to the state is rounded, but the errors must not add up from step to step.
     assert (state - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()

@@ -9,7 +9,7 @@ from tests import families, oracles, tiny
 @torch.no_grad()
 def test_layer_equals_its_description(size):
     teacher, ids = tiny.teacher(num_hidden_layers=1), tiny.tokens(1, 150)
-    student = families.student(teacher, keep=[], window=size)
+    student = families.format_2_student(teacher, size, keep=[])
     tiny.close(student(ids).logits, oracles.logits(teacher, student, ids))
 
 
@@ -31,8 +31,9 @@ class LargestTensor(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_work_is_linear_and_the_cache_constant(kind):
-    model, largest, cached = tiny.hybrid("GG", **kind).model, [], []
+@pytest.mark.parametrize("name", ["pure", "window", "heads"])
+def test_work_is_linear_and_the_cache_constant(name):
+    model, largest, cached = tiny.hybrid("GG", **tiny.STUDENTS[name]).model, [], []
     for length in (1024, 4096):
         with LargestTensor() as mode:
             layer = model(tiny.tokens(1, length)).cache.layers[0]

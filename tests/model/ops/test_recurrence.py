@@ -98,7 +98,8 @@ def test_fla_without_triton_counts_as_absent(monkeypatch):
     assert fla_kernels._fla_ops.__wrapped__() is None
 
 
-def test_impossible_requests_name_the_fix(monkeypatch, model):
+def test_impossible_requests_name_the_fix(monkeypatch, window):
+    model = tiny.hybrid(window=window)
     model.config.recurrence_backend = "fla"
     with pytest.raises(RuntimeError, match=r"CUDA.*'auto'"):
         model(tiny.tokens(1, 4))
@@ -108,8 +109,8 @@ def test_impossible_requests_name_the_fix(monkeypatch, model):
         dispatch.choose_backend("fla", CUDA, torch.bfloat16, 100, True)
 
 
-def test_the_choice_can_be_seen_and_overridden(model):
-    ids = tiny.tokens(1, 70)
+def test_the_choice_can_be_seen_and_overridden(window):
+    model, ids = tiny.hybrid(window=window), tiny.tokens(1, 70)
     chunked = model(ids).logits
     assert model.last_backend == "chunked"
     model.config.recurrence_backend = "reference"

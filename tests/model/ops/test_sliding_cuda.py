@@ -19,7 +19,7 @@ SHAPE = {"head_dim": 32, "hidden_size": 256, "num_attention_heads": 8, "num_key_
 
 
 def pair(family):
-    student = families.student(families.teacher(family, **SHAPE), keep_heads=KEPT, window=16, device="cpu")
+    student = families.format_2_student(families.teacher(family, **SHAPE), keep_heads=KEPT, window=16, device="cpu")
     student = student.to("cuda", torch.float16)
     # From the rounded one, since rounding RoPE's frequencies alone makes an error that grows with the length.
     return student, copy.deepcopy(student).double()

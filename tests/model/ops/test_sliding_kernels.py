@@ -114,11 +114,10 @@ def launches(monkeypatch):
 )
 def test_a_student_equals_the_oracle_through_the_kernels(family, options, launches):
     teacher, ids = families.teacher(family), tiny.tokens(1, 30)
-    student = families.student(teacher, window=6, device="cpu", **options)
+    student = families.format_2_student(teacher, window=6, device="cpu", **options)
     expected = oracles.logits(teacher, student, ids)
     student.to(DEVICE, MODEL_DTYPE)
     cache = DynamicCache(config=student.config)
-    sliding_call.kernels().prefill.reset_mock()  # the conversion has run the student once
     logits = [student(piece, cache=cache).logits for piece in ids.to(DEVICE).split([9, 1, 1, 18, 1], 1)]
     assert distance(torch.cat(logits, 1).cpu(), expected) < MODEL_ERROR
     mixers = sum(hasattr(block, "linear_attn") for block in student.model.layers)

@@ -19,7 +19,7 @@ every_family = pytest.mark.parametrize("family", families.FAMILIES)
 
 @functools.cache
 def made_once(family, **kind):
-    return families.student(families.teacher(family), **kind)
+    return families.of_kind(families.teacher(family), **kind)
 
 
 @pytest.fixture

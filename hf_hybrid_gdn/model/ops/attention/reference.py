@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..rotation import Rope, turn_back
 
@@ -40,14 +42,14 @@ def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
     return scores if cap is None else (scores / cap).tanh() * cap
 
 
-def attention_scores(heads: Heads, queries: slice) -> Tensor:
-    """The causal scores [B, H, Q, K] of a run of queries over the keys up to its end, in fp32."""
+def attention_scores(heads: Heads, queries: slice | Tensor) -> Tensor:
+    """The causal scores [B, H, Q, K] of some queries, in fp32. For a run of them, K ends where the run does."""
     positions = torch.arange(heads.query.shape[2], device=heads.query.device)
-    lag = positions[queries, None] - positions[: queries.stop]
+    keys = slice(queries.stop if isinstance(queries, slice) else None)
     groups = heads.query.shape[1] // heads.key.shape[1]
-    key = heads.key[:, :, : queries.stop].float().repeat_interleave(groups, 1)
+    key = heads.key[:, :, keys].float().repeat_interleave(groups, 1)
     scores = soft_capped(heads.query[:, :, queries].float() * heads.scaling @ key.mT, heads.softcap)
-    return scores.masked_fill(lag < 0, -torch.inf)
+    return scores.masked_fill(positions[queries, None] < positions[keys], -torch.inf)
 
 
 def undo_rope(heads: Heads, rope: Rope, may_stretch: bool = True) -> Heads:
@@ -57,3 +59,8 @@ def undo_rope(heads: Heads, rope: Rope, may_stretch: bool = True) -> Heads:
     both = turn_back(heads.family, torch.cat([heads.query, heads.key], 1), rope, may_stretch)
     query, key = both.split([heads.query.shape[1], heads.key.shape[1]], 1)
     return dataclasses.replace(heads, query=query, key=key)
+
+
+def without_cudnn_attention() -> AbstractContextManager[None]:
+    """cuDNN's attention plans anew for every length, which costs more than a decoding step does."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

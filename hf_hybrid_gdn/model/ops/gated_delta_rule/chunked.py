@@ -13,6 +13,23 @@ from .reference import unit_length
 _CPU_PART = 300_000
 
 
+def chunk_updates(
+    k: Tensor, v: Tensor, beta: Tensor, between: Tensor, from_start: Tensor, to_end: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(u, w, carry, add) for chunks [N, C, ...] with unit keys and these `decays`.
+
+    If S is the state before a chunk, its tokens write u - w S, and the state after it is carry S + add.
+    """
+    overlap = (k * beta) @ k.mT * between
+    identity = torch.eye(k.shape[1], dtype=k.dtype, device=k.device).expand_as(overlap)
+    solver = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True) * beta.mT
+    u, w = solver @ v, solver @ (k * from_start)
+
+    keys_at_end = (k * to_end).mT
+    kept = from_start[:, -1:] * torch.eye(k.shape[2], dtype=k.dtype, device=k.device)
+    return u, w, torch.baddbmm(kept, keys_at_end, w, alpha=-1), keys_at_end @ u
+
+
 def chunked_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -39,16 +56,7 @@ def chunked_gated_delta_rule(
         q, k, v, g, beta = (to_chunks(x, size) for x in (q, k, v, g[..., None], beta[..., None]))
         q, k = unit_length(q, width**-0.5), unit_length(k)
         between, from_start, to_end = decays(g)
-
-        # A token writes u - w S, where S is the state at the start of its chunk.
-        overlap = (k * beta) @ k.mT * between
-        identity = torch.eye(size, dtype=g.dtype, device=g.device).expand_as(overlap)
-        solver = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True) * beta.mT
-        u, w = solver @ v, solver @ (k * from_start)
-
-        keys_at_end = (k * to_end).mT
-        kept = from_start[:, -1:] * torch.eye(width, dtype=g.dtype, device=g.device)
-        carry, add = torch.baddbmm(kept, keys_at_end, w, alpha=-1), keys_at_end @ u
+        u, w, carry, add = chunk_updates(k, v, beta, between, from_start, to_end)
         states = [v.new_zeros(batch * heads, width, v.shape[-1]) if state is None else state.flatten(0, 1)]
         for chunk_carry, chunk_add in zip(carry.split(batch * heads), add.split(batch * heads), strict=True):
             states.append(torch.baddbmm(chunk_add, chunk_carry, states[-1]))

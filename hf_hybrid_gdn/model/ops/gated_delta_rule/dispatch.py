@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.utils import logging
 
-from ...choices import check_choice
+from ...options import check_choice
 from ..backends import BACKENDS
 from .chunked import chunked_gated_delta_rule
 from .fla_kernels import fla_by_head, fla_gated_delta_rule, fla_refuses_backward, has_fla, requires_grad

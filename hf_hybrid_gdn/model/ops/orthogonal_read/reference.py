@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...choices import check_choice
+from ...options import check_choice
 from ..backends import triton_runs
 from ..chunks import decays
 

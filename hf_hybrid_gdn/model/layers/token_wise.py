@@ -1,0 +1,270 @@
+"""Attention in which each head keeps a share of its old tokens in few bits, and writes the rest to a GDN state."""
+
+import functools
+import operator
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+
+from ..cache.token_wise import Drafts, TokenWiseCacheLayer, token_wise_layer
+from ..ops.attention.reference import Heads
+from ..ops.layout import TokenLayout, take
+from ..ops.orthogonal_read.reference import faded, newton_schulz
+from ..ops.precision import upcast
+from ..ops.rotation import Rope, pair_reach, rotation_table, unrotated
+from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
+from ..ops.token_wise.reference import attend, block_scores, choose, remember
+from ..ops.token_wise.rounding import Codec
+from ..ops.token_wise.settings import Settings
+from ..ops.token_wise.state import Writes, read_states
+from .mixer import Mixer, Role
+from .modules import Decay, GateBias, HeadMap
+from .token_gates import HeadNet, HeadStatistics, StateBias, StateValue
+
+# A long sequence is taken in pieces with about this many near scores. On a CPU they then stay in its caches.
+_SCORES_AT_ONCE = {"cuda": 2**27, "cpu": 2**21}
+
+
+class TokenWiseMixer(Mixer):
+    """Stands for the softmax of the teacher's own attention module, and holds none of the teacher's weights.
+
+    `ops.token_wise` has the arithmetic. Here are the new weights, and the way from a batch to its documents.
+    """
+
+    replaces_attention = False
+    reads_teacher_heads = True
+    is_traceable = False
+    tunes_kernels = False
+    rounds_rotated_keys = True
+    cache_layer = staticmethod(token_wise_layer)
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx, config.num_key_value_heads)
+        query_heads, size = config.num_attention_heads, self.head_dim
+        self.groups = query_heads // self.heads
+        self.statistics = HeadStatistics(query_heads, self.heads, size)
+        # Only conversion trains this, since only there is the choice of tokens soft.
+        self.token_score = HeadNet(self.heads, 2 * size, 1)
+        # A token's write gate and its decay.
+        self.key_gates = HeadNet(self.heads, 2 * size, 2)
+        self.write_bias = GateBias(self.heads)
+        self.decay_bias = Decay(self.heads)
+        self.k_map = HeadMap(self.heads, size)
+        self.v_map = HeadMap(self.heads, size)
+        # The state's logit, and its output gate.
+        self.query_gates = HeadNet(query_heads, size, 2)
+        self.state_bias = StateBias(query_heads)
+        self.q_map = HeadMap(query_heads, size)
+        self.state_value = StateValue(query_heads, size)
+
+        self.roles |= dict.fromkeys(("q_map.weight", "k_map.weight", "v_map.weight"), Role.HEAD_MAP)
+        self.roles |= dict.fromkeys(("write_bias.bias", "state_bias.bias"), Role.GATE_BIAS)
+        self.roles |= dict.fromkeys(("state_bias.growth", "state_bias.by_share"), Role.GROWTH)
+        self.roles |= dict.fromkeys(("state_value.constant", "state_value.gain"), Role.STANDARD_VECTOR)
+        for net in ("token_score", "key_gates", "query_gates"):
+            self.roles |= dict.fromkeys((f"{net}.direct", f"{net}.up", f"{net}.down"), Role.STANDARD_MATRIX)
+            self.roles[f"{net}.up_bias"] = Role.GATE_BIAS
+
+    @classmethod
+    def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
+        return cls(config, layer_idx)
+
+    @staticmethod
+    def exact_tokens(config: PreTrainedConfig) -> int:
+        return Settings(config.head_dim, config.window, config.window_sinks, 16, ()).span
+
+    def counts(self, layout: TokenLayout) -> tuple[int, ...]:
+        """Read from the configuration on every call, so a loaded student can be given another budget."""
+        return layout.shared("counts", self.config.kept_counts)[self.layer_idx]
+
+    def settings(self, counts: tuple[int, ...], heads: Heads | None = None, rope: Rope = None) -> Settings:
+        config = self.config
+        settings = Settings(self.head_dim, config.window, config.window_sinks, config.cache_bits, counts)
+        if heads is None:
+            return settings
+        reach = None
+        if rope is not None and self.layer_idx not in (config.layers_without_rope or ()):
+            reach = pair_reach(heads.family, self.head_dim, rope[0].shape[-1])
+        return settings._replace(reach=reach or 0, scaling=heads.scaling, softcap=heads.softcap)
+
+    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
+        return slot_bytes(self.settings(self.counts(TokenLayout())), length, dtype)
+
+    def tokens(self, heads: Heads, rope: Rope, settings: Settings) -> Tokens:
+        """[B, T, ...], in the precision of the values."""
+        batch, _, length, size = heads.value.shape
+        query, key, value = (x.transpose(1, 2).to(heads.value.dtype) for x in (heads.query, heads.key, heads.value))
+        table = value.new_zeros(1, 1, 2, size // 2)
+        if rope is not None and settings.reach:
+            table = rotation_table(heads.family, rope, size, settings.reach).to(value.dtype)
+        return Tokens(query, torch.stack([key, value], 3), table.expand(batch, length, -1, -1))
+
+    def standardised_entries(self, tokens: Tokens, settings: Settings) -> Tensor:
+        """[S, T, KV, 2, D], the keys without RoPE."""
+        statistics = self.statistics(tokens.entries)
+        key, value = tokens.entries.unbind(3)
+        entries = torch.stack([unrotated(key, tokens.rotations, settings.reach), upcast(value)], 3)
+        return (entries - statistics["entry_mean"]) / statistics["entry_deviation"]
+
+    def writes(self, tokens: Tokens, settings: Settings) -> Writes:
+        entries = self.standardised_entries(tokens, settings)
+        score = self.token_score(entries.flatten(-2))[..., 0]
+        write, decay = self.key_gates(entries.flatten(-2)).unbind(-1)
+        key, value = self.k_map(entries[..., 0, :]), self.v_map(entries[..., 1, :])
+        return Writes(score, key, value, self.decay_bias(decay), self.write_bias(write).sigmoid())
+
+    def kept(self, tokens: Tokens, settings: Settings) -> Tensor:
+        """[S, T, KV]: whether each head would keep each token of these whole blocks, which start their documents."""
+        score = self.writes(tokens, settings).score
+        index = torch.arange(score.shape[1], device=score.device)[None]
+        _, is_kept = choose(block_scores(score, index, settings), settings)
+        return is_kept.mT.flatten(1, 2) | (index < settings.sinks)[..., None]
+
+    def standardised_query(self, tokens: Tokens, settings: Settings) -> Tensor:
+        assert tokens.query is not None
+        statistics = self.statistics(tokens.query)
+        query = unrotated(tokens.query, tokens.rotations, settings.reach)
+        return (query - statistics["query_mean"]) / statistics["query_deviation"]
+
+    def state_entry(
+        self, tokens: Tokens, index: Tensor, states: Tensor, first: Tensor | int, counts: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor]:
+        """The state's logit [S, T, H] and its value [S, T, H, D], for the tokens at `index` [S, T].
+
+        Args:
+            states: [S, n, KV, D, D], of which the first is that after `first` [S, 1] blocks.
+            counts: [KV], how many tokens of a block each head keeps.
+        """
+        config, statistics = self.config, self.statistics(states)
+        query = self.standardised_query(tokens, settings)
+        logit, gate = self.query_gates(query).unbind(-1)
+
+        closed = settings.closed(index)
+        # A state does harm if it is trusted ever more beyond the rows that it was trained on.
+        counted = closed if config.far_limit is None else closed.clamp_max(-(-config.far_limit // settings.block))
+        counts = counts[:, None].expand(-1, self.groups).flatten()
+        dropped = settings.dropped(counted[..., None], counts) * (not config.window_only)
+        logit = self.state_bias(logit, dropped, counts / settings.block)
+
+        asking, which = self.q_map(query), (closed - first).clamp_max(states.shape[1] - 1)
+        read = read_states(asking, states, which, settings.block)
+        if share := config.orthogonal_share:
+            orthogonal = read_states(asking, newton_schulz(states), which, settings.block)
+            read = faded(read, orthogonal, share)
+        value = self.state_value(read, gate).unflatten(2, (self.heads, -1))
+        value = value * statistics["entry_deviation"][:, 1, None] + statistics["entry_mean"][:, 1, None]
+        return logit, value.flatten(2, 3)
+
+    def _piece(self, tokens: Tokens, pools: Pools, spans: Spans, settings: Settings) -> Tensor | None:
+        """Remember `tokens` [S, T, ...] and, if they have queries, return their output [S, T, H, D]."""
+        statistics, device = self.statistics(tokens.entries), tokens.entries.device
+        codec = Codec(statistics["code_centre"], statistics["code_unit"])
+        past = remember(tokens, pools, spans, self.writes, codec, settings)
+        if tokens.query is None:
+            return None
+        seen = spans.seen.to(device)[:, None]
+        index = seen + torch.arange(tokens.query.shape[1], device=device)
+        counts = torch.tensor(settings.counts, dtype=past.states.dtype, device=device)
+        logit, value = self.state_entry(tokens, index, past.states, settings.closed(seen - 1), counts, settings)
+        context, state_share = attend(tokens.query, logit, past, pools, spans, codec, settings)
+        return torch.addcmul(context, state_share[..., None], value).to(tokens.query.dtype)
+
+    def _documents(
+        self, tokens: Tokens, starts: Tensor, pools: Pools, spans: Spans, settings: Settings, output: Tensor | None
+    ) -> None:
+        """Take the documents that begin at `starts` among `tokens` [N, ...] a piece at a time, and fill `output`."""
+        device = tokens.entries.device
+        per_block = len(starts) * self.heads * self.groups * settings.block * (settings.span + settings.block)
+        size = settings.block * max(_SCORES_AT_ONCE.get(device.type, _SCORES_AT_ONCE["cpu"]) // per_block, 1)
+        for offset in range(0, int(spans.lengths.max()), size):
+            going = spans.lengths > offset
+            lengths = (spans.lengths[going] - offset).clamp_max(size)
+            steps = torch.arange(int(lengths.max()))
+            # A shorter document repeats its last token, to no effect.
+            index = starts[going, None] + offset + steps.minimum(lengths[:, None] - 1)
+            piece = tokens.map(operator.itemgetter(index.to(device)))
+            mixed = self._piece(piece, pools, Spans(spans.slots[going], spans.seen[going] + offset, lengths), settings)
+            if output is not None and mixed is not None:
+                is_token = steps < lengths[:, None]
+                output[index[is_token]] = mixed[is_token]
+
+    def _batch(
+        self, tokens: Tokens, layout: TokenLayout, pools: Pools | None, seen: list[int], settings: Settings
+    ) -> Tensor | None:
+        """The output for `tokens` [B, T, ...]. Each row's last document goes on in `pools`, and `seen` counts it."""
+        batch, length = tokens.entries.shape[:2]
+        if layout.order is not None:
+            tokens = tokens.map(functools.partial(take, index=layout.order))
+        tokens = tokens.map(lambda x: x.flatten(0, 1))
+        output = None if tokens.query is None else torch.zeros_like(tokens.query)
+
+        rows, starts, lengths = layout.documents(batch, length)
+        is_cached = (starts + lengths == (rows + 1) * length) & (pools is not None)
+        # Documents of about one length are taken together.
+        groups = 2 * (lengths / settings.block).ceil().log2().ceil().long() + is_cached
+        for group in groups.unique():
+            members = (groups == group).nonzero()[:, 0]
+            if pools is not None and is_cached[members[0]]:
+                slots = rows[members]
+                own, spans = pools, Spans(slots, torch.tensor(seen)[slots], lengths[members])
+                for slot, total in zip(slots.tolist(), (spans.seen + spans.lengths).tolist(), strict=True):
+                    seen[slot] = total
+            else:
+                own = Pools.empty(len(members), settings, tokens.entries.dtype, tokens.entries.device)
+                spans = Spans(torch.arange(len(members)), torch.zeros_like(members), lengths[members])
+            self._documents(tokens, starts[members], own, spans, settings, output)
+        return None if output is None else layout.pads_back(output.unflatten(0, (batch, length)))
+
+    def _with_cache(
+        self, tokens: Tokens, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
+    ) -> Tensor | None:
+        pools, length = layer.open(settings, tokens.entries), tokens.entries.shape[1]
+        tokens = tokens.map(lambda x: x.to(pools.window.dtype))
+        if layer.record_past and layout.starts is not None:
+            raise ValueError("A cache that records its past cannot take packed documents. Give each its own row.")
+
+        def settle(drafts: Drafts, pools: Pools, seen: list[int]) -> None:
+            if drafts.real.shape[1]:
+                self._batch(drafts.tokens, TokenLayout.of(drafts.real, None), pools, seen, settings)
+
+        earlier, layer.drafts = layer.drafts, None
+        layer.note_call(length)
+        if not layer.undoable:
+            if earlier is not None:
+                settle(earlier, pools, layer.seen)
+            return self._batch(tokens, layout, pools, layer.seen, settings)
+
+        # The answer comes from a copy. The pools themselves take only the tokens that can no longer be taken back.
+        trial, seen = pools.map(Tensor.clone), list(layer.seen)
+        real = torch.ones(tokens.entries.shape[:2], dtype=torch.bool, device=tokens.entries.device)
+        drafts = Drafts(tokens._replace(query=None), real if layout.real is None else layout.pads_back(layout.real))
+        if earlier is not None:
+            settle(earlier, trial, seen)
+            drafts = earlier.followed_by(drafts)
+        output = self._batch(tokens, layout, trial, seen, settings)
+        settle(drafts.map(lambda x: x[:, : -layer.undoable]), pools, layer.seen)
+        layer.drafts = drafts.map(lambda x: x[:, -layer.undoable :].clone())
+        return output
+
+    @torch.compiler.disable
+    def forward(
+        self, heads: Heads, x: Tensor, rope: Rope, layout: TokenLayout | None = None, cache: Cache | None = None
+    ) -> Tensor:
+        """What the attention module's softmax would give, [B, T, H, D]. `x` is that module's input."""
+        layout = (layout or TokenLayout()).to(x.device)
+        settings = self.settings(self.counts(layout), heads, rope)
+        self.last_backend = "reference"
+        with torch.autocast(x.device.type, enabled=False):
+            tokens = self.tokens(heads, rope, settings)
+            if cache is None:
+                output = self._batch(tokens, layout, None, [], settings)
+            else:
+                output = self._with_cache(tokens, layout, cache.layers[self.layer_idx], settings)
+            assert output is not None
+            if torch.is_grad_enabled():
+                # Short rows close no block and a hard choice has no slope, but DDP wants a gradient for every weight.
+                unused = self.writes(tokens.map(lambda each: each[:1, :1]), settings)
+                output = output + 0 * sum(each.sum() for each in unused)
+        return output.to(heads.value.dtype)

@@ -1,0 +1,1 @@
+"""Attention over a window, the tokens that each head keeps in few bits, and a GDN state for the rest."""

@@ -1,0 +1,88 @@
+"""Which tokens a query sees exactly, and how many of the others each head keeps.
+
+Tokens fall in blocks, counted from the start of their document. A query sees its own block, the `lag` blocks before
+it and the sinks exactly. An older block has been closed: each key-value head has kept a fixed count of its tokens.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+# A head whose share logit is this, or minus this, keeps all of its tokens or none.
+FIXED_LOGIT = 30.0
+
+
+class Settings(NamedTuple):
+    """What is the same for every call of a layer.
+
+    Attributes:
+        counts: How many tokens of a block each key-value head keeps. A block's entries lie in this order.
+        reach: The distance between the channels that RoPE pairs; 0 without RoPE.
+        scaling, softcap: The teacher's factor on the scores, and its bound on them.
+    """
+
+    head_dim: int
+    window: int
+    sinks: int
+    bits: int
+    counts: tuple[int, ...]
+    reach: int = 0
+    scaling: float = 1.0
+    softcap: float | None = None
+
+    @property
+    def block(self) -> int:
+        return min(BLOCK, self.window)
+
+    @property
+    def lag(self) -> int:
+        return -(-self.window // self.block)
+
+    @property
+    def span(self) -> int:
+        """The most tokens that are open at once. The arrival of one more closes a block."""
+        return (self.lag + 1) * self.block
+
+    def closed(self, index: Tensor) -> Tensor:
+        """How many blocks are closed for the token with this index in its document."""
+        return (index // self.block - self.lag).clamp_min(0)
+
+    def dropped(self, blocks: Tensor, counts: Tensor) -> Tensor:
+        """How many tokens of the first `blocks` blocks a head has written to its state. Sinks never are."""
+        only_sinks, sinks_in_next = divmod(self.sinks, self.block)
+        of_first = (blocks > only_sinks) * (self.block - sinks_in_next - counts).clamp_min(0)
+        return of_first + (blocks - only_sinks - 1).clamp_min(0) * (self.block - counts)
+
+
+def threshold(logits: Tensor, share: Tensor | float, steps: int = 18) -> Tensor:
+    """What to subtract from `logits` for their sigmoids to have the mean `share` along the last dimension."""
+    low, high = logits.amin(-1, keepdim=True) - 12, logits.amax(-1, keepdim=True) + 12
+    for _ in range(steps):
+        middle = (low + high) / 2
+        keeps_too_many = (logits - middle).sigmoid().mean(-1, keepdim=True) > share
+        low, high = middle.where(keeps_too_many, low), high.where(keeps_too_many, middle)
+    return (low + high) / 2
+
+
+@functools.lru_cache(maxsize=64)
+def _apportioned(logits: tuple[float, ...], keep_tokens: float, block: int) -> list[int]:
+    exact = torch.tensor(logits, dtype=torch.float64, device="cpu")
+    wanted = block * (exact - threshold(exact, keep_tokens, steps=60)).sigmoid()
+    counts = wanted.floor().clamp_max(block - 1)
+    # By largest remainder, so that the cache's size does not depend on how the shares are spread.
+    spare = math.floor(keep_tokens * block * len(logits) + 1e-6) - int(counts.sum())
+    counts[(counts - wanted).argsort(stable=True)[:spare]] += 1
+    return counts.long().tolist()
+
+
+def head_counts(share_logits: Sequence[Sequence[float]], keep_tokens: float, window: int) -> list[tuple[int, ...]]:
+    """`Settings.counts` for each layer. A head's share is sigmoid(logit - t), with one t that gives `keep_tokens`."""
+    logits = tuple(itertools.chain.from_iterable(share_logits))
+    counts = iter(_apportioned(logits, keep_tokens, min(BLOCK, window)) if logits else ())
+    return [tuple(itertools.islice(counts, len(layer))) for layer in share_logits]
