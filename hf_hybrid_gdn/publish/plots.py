@@ -9,6 +9,7 @@ from collections.abc import Callable
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
 
 from ..model.checkpoint.files import Report
@@ -86,10 +87,11 @@ def passage_plot(report: Report) -> Figure:
     panel.set(xlim=(0, _COLUMNS), ylim=(line + 1, 0))
     panel.set_axis_off()
     # A character of this font is 0.602 of its size wide.
-    font = {"family": "DejaVu Sans Mono", "size": 8 * 0.96 * 72 / _COLUMNS / 0.602, "parse_math": False}
+    font = FontProperties(family="DejaVu Sans Mono", size=8 * 0.96 * 72 / _COLUMNS / 0.602)
     for column, line, shown, kept in placed:
         panel.add_patch(Rectangle((column, line + 0.05), len(shown), 0.9, color=colours.to_rgba(kept), linewidth=0))
-        panel.text(column, line + 0.72, shown, color="white" if kept > 0.7 else "black", **font)
+        ink = "white" if kept > 0.7 else "black"
+        panel.text(column, line + 0.72, shown, color=ink, font=font, parse_math=False)
     legend = figure.add_axes((0.3, 0.45 / figure.get_figheight(), 0.4, 0.1 / figure.get_figheight()))
     figure.colorbar(colours, legend, orientation="horizontal", label="share of the heads that keep the token")
     return figure

@@ -71,7 +71,9 @@ def test_every_weight_gets_the_same_gradient_with_checkpointing(student):
     expected = gradients()
     student.gradient_checkpointing_enable()
     tiny.close(gradients(), expected, 1e-5)
-    assert all(gradient.any() for name, gradient in expected.items() if "linear_attn" in name)
+    # A hard choice of tokens has no slope in their scores.
+    trained = [name for name in expected if "linear_attn" in name and "token_score" not in name]
+    assert all(expected[name].any() for name in trained)
 
 
 @every_family
