@@ -30,6 +30,7 @@ LONGEST = 32768
 RECALL |= {f"{task}_longest": (task, LONGEST) for task in tasks.TASKS}
 LONGEST_RECALL = tuple(name for name in RECALL if name not in MEASURES)
 CHAT_MEASURES = ("chat", "built_in_chat")
+KL_MEASURES = ("kl_4k", "kl_longest")
 # The facts to recall come from the seed, and the two splits must not share them.
 FACT_SEEDS = {"test": 0, "valid": 1}
 REQUESTS = (
@@ -41,7 +42,7 @@ REQUESTS = (
 
 
 class Protocol:
-    """docs/quality.md describes each measure. `teacher` is needed for `CHAT_MEASURES`; `seed` fixes the facts."""
+    """docs/quality.md describes each measure. `teacher` is needed for chats and KLs; `seed` fixes the facts."""
 
     def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None, seed=0):
         self.tokenizer, self.tasks, self.trials, self.teacher = tokenizer, lambada.parent, trials, teacher
@@ -65,11 +66,31 @@ class Protocol:
         prompts, _ = read_prompts(requests, self.tokenizer, len(requests), context)
         return list(zip(prompts, chat.greedy_answers(self.teacher, prompts, stops, 96, context, int), strict=True))
 
+    @torch.no_grad()
     def chat(self, model):
-        with without_cudnn_attention():
-            sums = torch.tensor([(*chat.closeness(model, self.teacher, *each), len(each[1])) for each in self.answered])
-        kl, agreement = (sums[:, :2].sum(0) / sums[:, 2].sum()).tolist()
+        """As `evaluate` scores chats, but several at a time: no token sees the pads behind it."""
+        divergences, agreements = [], []
+        at_once = 8 if model.device.type == "cuda" else 1
+        for first in range(0, len(self.answered), at_once):
+            batch = self.answered[first : first + at_once]
+            ids = pad_sequence([torch.tensor(prompt.ids + answer) for prompt, answer in batch], batch_first=True)
+            predicts_answer = torch.zeros_like(ids, dtype=torch.bool)
+            for row, (prompt, answer) in zip(predicts_answer, batch, strict=True):
+                row[len(prompt.ids) - 1 :][: len(answer)] = True
+            with without_cudnn_attention():
+                found, expected = (
+                    each(ids.to(each.device), use_cache=False).logits[predicts_answer].float().log_softmax(-1)
+                    for each in (model, self.teacher)
+                )
+            divergences.append(F.kl_div(found, expected, reduction="none", log_target=True).sum(-1))
+            agreements.append(found.argmax(-1) == expected.argmax(-1))
+        kl, agreement = (torch.cat(each).float().mean().item() for each in (divergences, agreements))
         return {"kl": round(kl, 4), "agreement": round(100 * agreement, 1)}
+
+    def kl(self, model, name):
+        """On the rows of `ppl_4k`, or on two of `by_position`'s."""
+        length, count = (4096, 4) if name == "kl_4k" else (min(model.config.max_position_embeddings, LONGEST), 2)
+        return round(text_scores(model, windows(self.ids, length)[:count], self.teacher)["kl"], 4)
 
     def built_in_chat(self, model):
         options = {
@@ -125,6 +146,8 @@ class Protocol:
     def measure(self, model, name):
         if name in (*CHAT_MEASURES, "by_position"):
             return getattr(self, name)(model)
+        if name in KL_MEASURES:
+            return self.kl(model, name)
         if name in TASKS:
             return round(self.accuracy(model, name), 2)
         if name == "lambada":

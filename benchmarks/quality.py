@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from protocol import CHAT_MEASURES, FACT_SEEDS, LONGEST, LONGEST_RECALL, MEASURES, Protocol
+from protocol import CHAT_MEASURES, FACT_SEEDS, KL_MEASURES, LONGEST, LONGEST_RECALL, MEASURES, Protocol
 from rows import append_row
 from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -75,6 +75,18 @@ def without_state():
     return mock.patch.object(pipeline, "hybrid_config", functools.partial(pipeline.hybrid_config, window_only=True))
 
 
+def share_text():
+    """From now on, conversions with one seed are calibrated on the same text, whatever their recipes."""
+    sample, texts = pipeline.sample_stage, {}
+
+    def sample_once(job, method):
+        if job.seed not in texts:
+            texts[job.seed] = sample(job, method)
+        return texts[job.seed]
+
+    pipeline.sample_stage = sample_once
+
+
 def share_for_equal_bytes(config, length):
     """The `keep_tokens` at which a student with no state holds as many bytes after `length` tokens as with one."""
     state_bytes = 4 * config.head_dim**2
@@ -85,12 +97,14 @@ def share_for_equal_bytes(config, length):
 
 def budgets(name, config, names):
     """The label of each row to be scored, and the changes to the student's configuration."""
+    lengths = {"4k": 4096, "longest": min(config.max_position_embeddings, LONGEST)}
     if name == "tokens_no_state":
-        lengths = {"4k": 4096, "longest": min(config.max_position_embeddings, LONGEST)}
         return {f"{name}_{key}": {"keep_tokens": share_for_equal_bytes(config, n)} for key, n in lengths.items()}
-    if name != "tokens":
+    if not config.has_learned_shares:
         return {name: {}}
-    return {f"{name}_{each}".removesuffix("_usual"): BUDGETS[each] for each in names}
+    state_off = {"window_only": True, "keep_tokens": share_for_equal_bytes(config, lengths["longest"])}
+    choices = BUDGETS | {"state_off": state_off}
+    return {f"{name}_{each}".removesuffix("_usual"): choices[each] for each in names}
 
 
 def converted(name, seed, teacher, arguments):
@@ -137,15 +151,18 @@ def main():
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every model")
-    usual = MEASURES + CHAT_MEASURES
+    usual = MEASURES + CHAT_MEASURES + KL_MEASURES
     parser.add_argument("--measures", nargs="*", choices=usual + LONGEST_RECALL, default=usual)
-    parser.add_argument("--budgets", nargs="+", choices=BUDGETS, default=["usual"], help="at which to score `tokens`")
+    parser.add_argument("--budgets", nargs="+", choices=[*BUDGETS, "state_off"], default=["usual"])
+    parser.add_argument("--share-text", action="store_true", help="later runs take the first one's calibration text")
     parser.add_argument("--trials", type=int, default=100, help="for each recall task, and for chat")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
     parser.add_argument("--workspace", type=Path, help="share text and aligned layers among runs; voids their times")
     parser.add_argument("--students", type=Path, help="keep each student in RUN-SEED here, or take it from there")
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
+    if arguments.share_text:
+        share_text()
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.teacher)
     teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=arguments.dtype).to(DEVICE)
@@ -153,7 +170,7 @@ def main():
     protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher, FACT_SEEDS[arguments.split])
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
-        usual_budget = {"keep_tokens": student.config.keep_tokens}
+        usual_budget = {field: getattr(student.config, field) for field in ("keep_tokens", "window_only")}
         for label, changes in budgets(name, student.config, arguments.budgets).items():
             student.config.update(usual_budget | changes)
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
