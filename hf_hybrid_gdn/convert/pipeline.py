@@ -146,7 +146,6 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
             teacher.source_config,
             readout=options.readout,
             layers_without_rope=without_rope or None,
-            far_limit=design.recipe.far_limit or None,
         )
         job = Job(
             teacher=teacher,
@@ -199,6 +198,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
         config = configure(
             mixers,
             dtype=job.dtype,
+            far_limit=job.recipe.far_limit or None,
             teacher_revision=origin["commit"],
             **method.config_fields(teacher.config, selection, mixers),
         )

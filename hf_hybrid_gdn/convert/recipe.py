@@ -46,8 +46,8 @@ class Recipe:
         ranking_steps: The rows on which the teacher's attention to each token and head is measured.
         gate_steps: The small steps in which each head's token scores are fitted to that attention.
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
-        far_limit: The state's logit stops growing once this many tokens have left the window. 0 is the length of the
-            longest training row: a state does harm if it is trusted ever more beyond that.
+        far_limit: In the finished student, the state's logit stops growing once this many tokens have left the window.
+            0 is 2,048, or the length of the longest training row if that is shorter.
         polish_reach: Unless 0, half of the long polishing steps take a single sequence with a gap in the student's
             positions, which then go up to this or to the teacher's context. It teaches recall from that far back.
 
@@ -132,12 +132,12 @@ RECIPES = {
     ),
     "quick_heads": Recipe(steps=12, sequence_length=1024, tokens=12_288, held_out_tokens=1024, ranking_steps=8),
     "standard_heads": Recipe(
-        steps=100,
+        steps=48,
         sequence_length=4096,
         tokens=786_432,
         held_out_tokens=8192,
         projection_rate=0.04,
-        polish_steps=300,
+        polish_steps=184,
         polish_length=8192,
         polish_short_length=1024,
         polish_rate=0.5,

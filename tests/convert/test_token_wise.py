@@ -153,7 +153,7 @@ def test_a_workspace_serves_a_stopped_run_and_another_budget(tmp_path, monkeypat
 
 
 def test_recomputing_activations_changes_nothing(monkeypatch):
-    recipe = dataclasses.replace(WHOLE, steps=1, polish_steps=4)
+    recipe = dataclasses.replace(WHOLE, steps=1, polish_steps=4, polish_rate=0.1)
     expected = convert(recipe=recipe)
     assert not expected.conversion_report["polish"]["reverted"]
     for module in (polish, survey):

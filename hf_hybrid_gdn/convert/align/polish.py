@@ -68,8 +68,8 @@ def polish(
 
     held_out = text.planted(text.ids[: text.held_out], generator).to(teacher.device)
     relaxation = relax(list(copies.values()))
-    relaxation.settle()
-    kl_before = float(model.kl(held_out, stand_ins))
+    held_out_kl = functools.partial(model.kl, held_out, stand_ins)
+    kl_before = relaxation.judge(held_out_kl)
     steps = recipe.polish_steps
     turns = polish_turns(model, stand_ins, next(iter(mixers.values())).config, text, recipe, generator)
     round_of_step = torch.arange(steps)[:, None] // len(turns)
@@ -88,9 +88,8 @@ def polish(
             stepper.wait()
         progress(1)
     stepper.close()
-    relaxation.settle()
 
-    kl_after = float(model.kl(held_out, stand_ins))
+    kl_after = relaxation.judge(held_out_kl)
     report = {"steps": steps, "memory_plan": plan, "kl_before": kl_before}
     if not kl_after < kl_before:
         return dict(mixers), report | {"kl_after": kl_before, "reverted": True}

@@ -1,6 +1,6 @@
 """Makes a token-wise mixer's choice of tokens soft while it is trained, at a budget that changes with every step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -81,6 +81,11 @@ class Relaxation:
     def settle(self) -> None:
         """Before the mixers are run as they will be in the student."""
 
+    def judge(self, loss: Callable[[], Tensor]) -> float:
+        """A held-out `loss`, with the mixers as they will be in the student."""
+        self.settle()
+        return float(loss())
+
 
 class SoftChoice(Relaxation):
     """Draws each step's budget and noise, from tables made beforehand so that a run depends on its seed alone.
@@ -131,7 +136,20 @@ class SoftChoice(Relaxation):
                     f"The gates of layer {mixer.layer_idx} are no longer finite. Lower the recipe's `gate_rate`, "
                     "`projection_rate` or `polish_rate`."
                 )
-        shares = self._shares(self.budgets.new_full((1,), self.keep_tokens or 0))
+        self._set_counts(self.keep_tokens or 0)
+
+    def _set_counts(self, budget: float) -> None:
+        shares = self._shares(self.budgets.new_full((1,), budget))
         for mixer, own in zip(self.mixers, shares, strict=True):
             mixer.own_counts = tuple((own * min(BLOCK, mixer.config.window)).round().long().tolist())
             mixer.drawn = None
+
+    def judge(self, loss: Callable[[], Tensor]) -> float:
+        """The mean over the student's budget and half of it. At the first alone, rounding can hide what was gained."""
+        usual = super().judge(loss)
+        if self.keep_tokens is None:
+            return usual
+        self._set_counts(self.keep_tokens / 2)
+        halved = float(loss())
+        self._set_counts(self.keep_tokens)
+        return (usual + halved) / 2

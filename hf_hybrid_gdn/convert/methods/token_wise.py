@@ -41,6 +41,8 @@ _BEYOND_THE_WINDOW = 8
 # The mixers have few weights, so they read this many tokens again. Their activations then fit on the device at 8B.
 _ALIGNED_TOKENS = 28 * 4096
 _START_TOKENS = 8192
+# Training trusts the state ever more with the length. That holds on the teacher's samples, but not on real documents.
+_FAR_LIMIT = 2048
 
 
 class TokenWise(Method):
@@ -82,7 +84,8 @@ class TokenWise(Method):
     def fitted_recipe(self, recipe: Recipe) -> Recipe:
         length = max(recipe.sequence_length, 2 * self.window, self.shortest_row)
         trained_length = max(length, recipe.polish_length if recipe.polish_steps else 0)
-        return dataclasses.replace(recipe, sequence_length=length, far_limit=recipe.far_limit or trained_length)
+        far_limit = recipe.far_limit or min(trained_length, _FAR_LIMIT)
+        return dataclasses.replace(recipe, sequence_length=length, far_limit=far_limit)
 
     def aligned_rows(self, recipe: Recipe, length: int) -> int:
         return min(super().aligned_rows(recipe, length), max(min(_ALIGNED_TOKENS, recipe.tokens) // length, 4))

@@ -14,6 +14,11 @@ _HIDDEN = 32
 TYPICAL_COUNT = 1024
 
 
+def log_share(share: Tensor) -> Tensor:
+    """About 0 for a head that keeps a quarter of its tokens, and finite for one that keeps none."""
+    return (4 * share + 0.04).log()
+
+
 class HeadStatistics(FullPrecision):
     """What the teacher's heads were like on the calibration text. They are never trained.
 
@@ -91,7 +96,7 @@ class StateBias(FullPrecision):
     def forward(self, logit: Tensor, dropped: Tensor, share: Tensor) -> Tensor:
         """`logit` and `dropped` are [..., H], and `share` [H]. With no token dropped, the state has no weight."""
         by_count = self.growth * ((dropped + 1) / TYPICAL_COUNT).log()
-        by_share = self.by_share * (4 * share + 0.04).log()
+        by_share = self.by_share * log_share(share)
         # While it is trained, a head can drop a fraction of a token.
         present = torch.where(dropped > 1e-3, dropped.clamp(1e-3, 1).log(), MASKED)
         return logit + self.bias + by_count + by_share + present
