@@ -25,6 +25,7 @@ from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
 from hf_hybrid_gdn.convert import pipeline
 from hf_hybrid_gdn.convert.options import INITS
 from hf_hybrid_gdn.model.layers.token_wise import TokenWiseMixer
+from hf_hybrid_gdn.model.ops.backends import BACKENDS
 
 WIKI = {"calibration": "wiki.valid.raw", "selection": "uniform"}
 TOKENS = {"recipe": "standard"}
@@ -151,6 +152,7 @@ def main():
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every model")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto", help="the students' `recurrence_backend`")
     usual = MEASURES + CHAT_MEASURES + KL_MEASURES
     parser.add_argument("--measures", nargs="*", choices=usual + LONGEST_RECALL, default=usual)
     parser.add_argument("--budgets", nargs="+", choices=[*BUDGETS, "state_off"], default=["usual"])
@@ -172,10 +174,10 @@ def main():
         student = converted(name, seed, teacher, arguments)
         usual_budget = {field: getattr(student.config, field) for field in ("keep_tokens", "window_only")}
         for label, changes in budgets(name, student.config, arguments.budgets).items():
-            student.config.update(usual_budget | changes)
+            student.config.update(usual_budget | changes | {"recurrence_backend": arguments.backend})
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
             row |= protocol.score(student, arguments.measures) | {"trials": arguments.trials, "dtype": arguments.dtype}
-            row |= facts(student)
+            row |= facts(student) | {"backend": student.last_backend}
             append_row(arguments.out, row)
             print(json.dumps(row), flush=True)
         torch.cuda.empty_cache()

@@ -20,7 +20,7 @@ SHAPES = {
     "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M
     "tiny": ("llama", (512, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
 }
-MODELS = ("tokens", "heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
+MODELS = ("tokens", "tokens_one_in_8", "heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -34,11 +34,11 @@ def head_wise(teacher):
     return HybridGDNConfig(teacher_config=teacher, layer_types=layer_types, kept_heads=kept, window=256)
 
 
-def token_wise(teacher):
+def token_wise(teacher, keep_tokens=0.25):
     """The default student, with shares drawn at random."""
     rng, layers = random.Random(0), range(teacher.num_hidden_layers)
     logits = [[rng.gauss(0, 2) for _ in range(teacher.num_key_value_heads)] for _ in layers]
-    return hybrid_config(teacher, layers, share_logits=logits, keep_tokens=0.25, cache_bits=4, window=256)
+    return hybrid_config(teacher, layers, share_logits=logits, keep_tokens=keep_tokens, cache_bits=4, window=256)
 
 
 def config_of(shape, model="teacher", layers=None):
@@ -54,6 +54,8 @@ def config_of(shape, model="teacher", layers=None):
         return hybrid_config(teacher)
     if model == "tokens":
         return token_wise(teacher)
+    if model == "tokens_one_in_8":
+        return token_wise(teacher, 1 / 8)
     if model == "heads":
         return head_wise(teacher)
     if model == "qwen3_5":
@@ -75,3 +77,12 @@ def build(shape, model="teacher", layers=None):
     with DEVICE:
         dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
         return AutoModelForCausalLM.from_config(config_of(shape, model, layers), dtype=dtype).eval()
+
+
+def fill_with_noise(pools):
+    """A token-wise layer's memory, as if it had read a long text."""
+    pools.codes.random_()
+    pools.phases.random_()
+    pools.scales.fill_(0.3)
+    pools.window.normal_()
+    pools.states.normal_()

@@ -22,12 +22,13 @@ from unittest import mock
 
 import torch
 from rows import append_row
-from shapes import DEVICE, MODELS, SHAPES, build
+from shapes import DEVICE, MODELS, SHAPES, build, fill_with_noise
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StoppingCriteria
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.evaluation.measures import cache_bytes
+from hf_hybrid_gdn.model.cache.token_wise import TokenWiseCacheLayer
 from hf_hybrid_gdn.utils.capacity import device_name
 
 MODES = {"plain": {}, **{name: {"cache_implementation": name} for name in ("static", "dynamic")}}
@@ -75,8 +76,8 @@ def tokens(model, batch, length):
 
 def cache_size(model, length):
     """From two short prompts, since the size is linear in the length."""
-    short, long = (cache_bytes(model, tokens(model, 1, n)[0]) for n in (128, 256))
-    return short + (long - short) * (length - 128) // 128
+    short, long = (cache_bytes(model, tokens(model, 1, n)[0]) for n in (512, 640))
+    return short + (long - short) * (length - 512) // 128
 
 
 def prefill(model, length, arguments, **options):
@@ -124,7 +125,11 @@ def filled(model, ids, generation_config, model_kwargs, **_):
     output = model(ids[:, :REAL_CONTEXT], cache=cache, use_cache=True, logits_to_keep=1)
     keys = torch.randn(1, config.num_key_value_heads, rest, config.head_dim, device=DEVICE, dtype=model.dtype)
     for index, layer in enumerate(cache.layers):
-        if hasattr(layer, "conv_states"):
+        if isinstance(layer, TokenWiseCacheLayer):
+            layer.count_tokens(rest)
+            layer.reserve(generation_config.max_length)
+            fill_with_noise(layer.pools)
+        elif hasattr(layer, "conv_states"):
             layer.cumulative_length_linear.add_(rest)
             if getattr(config, "window", None):  # each row's own count, which tells the layer that its window is full
                 layer.conv_states[0].add_(rest)
@@ -142,21 +147,20 @@ def token_seconds(model, ids, mode, count):
     return watch.intervals()
 
 
-def steady_seconds(model, ids, mode):
-    return statistics.median(token_seconds(model, ids, mode, NEW_TOKENS)[UNTIMED_TOKENS:])
-
-
 def decode(model, batch, length, mode):
     # Or `generate` would reserve the longest cache that it has made so far.
     model._previous_max_cache_length = length + NEW_TOKENS
-    ids = tokens(model, batch, length)
+    # The timed steps pass `length`, where every row of a token-wise student closes a block.
+    ids = tokens(model, batch, length - NEW_TOKENS // 2)
     first = sum(token_seconds(model, ids, mode, 5))
     gc.collect()  # or the largest batch would find the last cache still there
-    each = steady_seconds(model, ids, mode)
+    steps = token_seconds(model, ids, mode, NEW_TOKENS)[UNTIMED_TOKENS:]
+    each = statistics.median(steps)
     unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
     moved = sum(p.nbytes for p in model.parameters()) - unread + batch * cache_size(model, length)
     share = moved / each / bandwidth()
-    return {"ms": round(1e3 * each, 2), "bandwidth_share": round(share, 3), "first_steps_seconds": round(first, 2)}
+    times = {"ms": round(1e3 * each, 2), "slowest_ms": round(1e3 * max(steps), 2)}
+    return times | {"bandwidth_share": round(share, 3), "first_steps_seconds": round(first, 2)}
 
 
 def throughput(model):
@@ -186,14 +190,15 @@ def cells(model, name, arguments):
     if "prefill" in arguments.parts:
         for length in arguments.lengths:
             yield {"part": "prefill", "length": length}, functools.partial(prefill, model, length, arguments)
-        if name in ("heads", "student") and arguments.chunk < length:
+        if name in ("tokens", "heads", "student") and arguments.chunk < length:
             cell = {"part": "prefill", "length": length, "chunk": arguments.chunk}
             yield cell, functools.partial(prefill, model, length, arguments, prefill_chunk_size=arguments.chunk)
     if "decode" in arguments.parts:
         for mode, size in itertools.product(arguments.modes, arguments.decode):
             batch, length = map(int, size.split("x"))
-            # For all but the head-wise student, `dynamic` is the same as `plain`.
-            if {"plain": True, "static": ours or size in arguments.compiled, "dynamic": name == "heads"}[mode]:
+            # For the other models, `dynamic` is the same as `plain`.
+            reserves = name in ("tokens", "heads")
+            if {"plain": True, "static": ours or size in arguments.compiled, "dynamic": reserves}[mode]:
                 cell = {"part": "decode", "mode": mode, "batch": batch, "length": length}
                 yield cell, functools.partial(decode, model, batch, length, mode)
     if "throughput" in arguments.parts and ours and ON_GPU:
@@ -232,7 +237,7 @@ def measure(shape, name, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=("heads", "fast_teacher", "teacher"))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=("tokens", "fast_teacher", "teacher"))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
     parser.add_argument("--lengths", nargs="+", type=int, default=(512, 4096, 32768, 131072), help="of prefills")
     parser.add_argument("--chunk", type=int, default=16384, help="the student's longest prefill is also done in chunks")

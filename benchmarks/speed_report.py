@@ -12,7 +12,13 @@ from matplotlib.figure import Figure
 from rows import read_rows
 
 BASELINES = ("teacher", "fast_teacher")
-LABELS = {"heads": "head-wise", "student": "pure", "window": "window=64"}
+LABELS = {
+    "tokens": "student",
+    "tokens_one_in_8": "keep_tokens=1/8",
+    "heads": "head-wise",
+    "student": "pure",
+    "window": "window=64",
+}
 COSTS = {"prefill": "seconds", "decode": "ms", "throughput": "tokens_per_second"}
 
 

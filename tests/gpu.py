@@ -36,6 +36,8 @@ def gradient_error(fused, exact, ids, inputs):
     """The largest distance from the token loop's gradients."""
     exact.config.recurrence_backend = "reference"
     for model in (fused, exact):
-        model(ids, use_cache=False, **inputs).logits[:, 9:].double().square().mean().backward()
+        loss = model(ids, use_cache=False, **inputs).logits[:, 9:].double().square().mean()
+        # Scaled as in mixed precision, or the smaller gradients would underflow in fp16.
+        (1024 * loss).backward()
     errors = {name: distance(p.grad, exact.get_parameter(name).grad) for name, p in fused.named_parameters()}
     return max(error for name, error in errors.items() if "decay" not in name)

@@ -93,7 +93,7 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
 
     @property
     def last_backend(self) -> str | None:
-        """The implementation of the recurrence that ran the latest call: "fla", "chunked" or "reference"."""
+        """The implementation of the recurrence that ran the latest call: "triton", "fla", "chunked" or "reference"."""
         return next((module.last_backend for module in self.modules() if isinstance(module, Mixer)), None)
 
     @classmethod

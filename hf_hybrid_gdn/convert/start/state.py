@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...model.checkpoint.files import Report
-from ...model.layers.token_gates import TYPICAL_COUNT, log_share
+from ...model.layers.token_gates import log_share
+from ...model.ops.token_wise.state import TYPICAL_COUNT
 from ..align.relaxation import RelaxedMixer
 from . import taylor
 from .far import Dropped, Row, dropped_attention

@@ -1,11 +1,12 @@
 """A token-wise layer's place in a Transformers cache."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer
+from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from ..ops.token_wise.pools import Pools, Tokens
 from ..ops.token_wise.settings import Settings
@@ -56,7 +57,7 @@ class TokenWiseCacheLayer(LinearAttentionLayer):
         return self.length
 
     def open(self, settings: Settings, like: Tensor) -> Pools:
-        """The pools, for a call with the tokens `like` [B, T, ...]."""
+        """The pools, for a call with the tokens `like` [B, ...]."""
         if self.pools is None:
             self.pools = Pools.empty(len(like), settings, like.dtype, like.device)
             self.seen, self.settings = [0] * len(like), settings
@@ -68,6 +69,31 @@ class TokenWiseCacheLayer(LinearAttentionLayer):
         if len(like) != len(self.seen):
             raise ValueError(f"This cache holds {len(self.seen)} rows, and the call has {len(like)}. Reset it first.")
         return self.pools
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether tokens go straight into the pools, with none that wait or may be taken back."""
+        return not self.record_past and self.drafts is None
+
+    def reserve(self, tokens: int) -> None:
+        """Make room in open pools for rows of so many tokens."""
+        if self.pools is not None and self.settings is not None:
+            self.pools.make_room(self.settings.blocks_after(tokens))
+
+    def count_tokens(self, length: int) -> None:
+        """For kernels that give every row `length` more tokens."""
+        self.note_call(length)
+        self.seen = [count + length for count in self.seen]
+        self.reserve(max(self.seen))
+
+    def copy_from(self, other: "TokenWiseCacheLayer", length: int) -> None:
+        """Take over a single row of `length` tokens, which `other` has counted with the pads behind them."""
+        assert other.pools is not None and other.settings is not None
+        blocks = other.settings.blocks_after(length)
+        pools = other.pools
+        closed = {name: getattr(pools, name)[:, :blocks] for name in ("codes", "scales", "phases")}
+        self.pools = dataclasses.replace(pools, **closed).map(Tensor.clone)
+        self.settings, self.seen, self.length = other.settings, [length], length
 
     def note_call(self, length: int) -> None:
         self.length += length
@@ -102,6 +128,10 @@ class TokenWiseCacheLayer(LinearAttentionLayer):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(torch.arange(len(self.seen)).repeat_interleave(repeats))
+
+
+def token_wise_layers(cache: Cache) -> list[TokenWiseCacheLayer]:
+    return [layer for layer in cache.layers if isinstance(layer, TokenWiseCacheLayer)]
 
 
 def token_wise_layer(stock: LinearAttentionLayer) -> TokenWiseCacheLayer:

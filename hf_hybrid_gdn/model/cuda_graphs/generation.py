@@ -1,5 +1,6 @@
 """Has `generate` replay CUDA graphs where it can."""
 
+import copy
 from collections.abc import Callable
 from typing import Self
 
@@ -9,6 +10,7 @@ from transformers import CompileConfig, GenerationConfig, PreTrainedModel, Stati
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from ..cache.token_wise import token_wise_layers
 from ..layers.hooks import Keywords
 from ..wrapper.generation import HybridGenerationMixin
 from .prompts import forget_prompts, replay_prompt
@@ -46,18 +48,25 @@ class GraphGenerationMixin(HybridGenerationMixin):
 
     def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable:
         """What `generate` decodes with from a static cache: a CUDA graph, unless `torch.compile` is asked for."""
-        if not self.mixer_class.is_traceable:
-            return self.__call__
         if compile_config is None and can_replay(self):
             return StepReplay(self)
-        return super().get_compiled_call(compile_config)
+        return super().get_compiled_call(compile_config) if self.mixer_class.is_traceable else self.__call__
 
     def _prefill(
         self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: Keywords, **options: object
     ) -> CausalLMOutputWithPast:
         may_replay = not (generation_config.disable_compile or generation_config.prefill_chunk_size)
         output = replay_prompt(self, input_ids, model_kwargs) if may_replay else None
-        return super()._prefill(input_ids, generation_config, model_kwargs, **options) if output is None else output
+        if output is None:
+            settings = copy.copy(generation_config)
+            # A prompt's chunk of one token could pass for a step, though it may be a pad.
+            settings.disable_compile = settings.disable_compile or not self.mixer_class.is_traceable
+            output = super()._prefill(input_ids, settings, model_kwargs, **options)
+        cache = output.get("cache")
+        if isinstance(cache, StaticCache):  # if its layers grew later, the step would have to be recorded again
+            for layer in token_wise_layers(cache):
+                layer.reserve(generation_config.max_length)
+        return output
 
     def _apply(self, *args: object, **kwargs: object) -> Self:
         """Every move or cast of the model ends here. One that leaves a GPU must leave no graphs on it."""

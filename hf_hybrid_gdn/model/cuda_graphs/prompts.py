@@ -1,7 +1,7 @@
 """Reads short prompts by replaying a recorded pass. Launching their kernels one by one takes longer than running them.
 
 A prompt is padded at its end to a whole number of blocks, so that a few graphs serve every length. No real token sees
-a later one, and the window's and the memory's kernels read the real length from the device.
+a later one, and the converted layers' kernels read the real length from the device.
 """
 
 import threading
@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..cache.layer_types import FULL, HYBRID, LINEAR
 from ..cache.memory import LayerMemory, fit_cache
+from ..cache.token_wise import TokenWiseCacheLayer, token_wise_layers
 from ..layers.hooks import Keywords
 from ..wrapper.masks import REAL_LENGTH
 from .steps import can_replay, record
@@ -39,12 +40,16 @@ class _Recording:
 
     def skipped_the_pads(self) -> bool:
         """Whether the last run did. A layer that cannot use the kernels takes pads for tokens."""
+        if token_wise_layers(self.cache):  # `can_replay` has seen to it that these use their kernels
+            return True
         converted = (index for index, kind in enumerate(self.layer_types) if kind != FULL)
         return all(self.cache.get_conv_state(index).flatten().equal(self.length) for index in converted)
 
     def copy_to(self, cache: Cache, length: int) -> None:
         for index, kind in enumerate(self.layer_types):
-            if kind in (LINEAR, HYBRID):
+            if isinstance(cache.layers[index], TokenWiseCacheLayer):
+                cache.layers[index].copy_from(self.cache.layers[index], length)
+            elif kind in (LINEAR, HYBRID):
                 recorded, memory = LayerMemory(self.cache, index), LayerMemory(cache, index)
                 assert recorded.state is not None and recorded.rings is not None
                 memory.start(recorded.state, recorded.rings)

@@ -10,10 +10,13 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ..cache.layer_types import SLIDING
+from ..cache.layer_types import LINEAR, SLIDING
+from ..cache.token_wise import TokenWiseCacheLayer, token_wise_layers
 from ..layers.hooks import Keywords, has_foreign_hooks
+from ..layers.mixer import Mixer
 from ..ops.backends import may_fuse
 from ..ops.streams import side_stream
+from ..wrapper.masks import SEEN
 
 _RECORDING = threading.Lock()
 
@@ -23,12 +26,13 @@ def has_experts(model: nn.Module) -> bool:
     return any(name.rpartition(".")[2] == "experts" for name, _ in model.named_modules())
 
 
+@torch.no_grad()
 def can_replay(model: PreTrainedModel) -> bool:
     """Whether a decoding step is the same kernels on the same memory every time."""
-    config = model.config
+    config, like = model.config, model.get_input_embeddings().weight
     return (
-        model.mixer_class.is_traceable
-        and may_fuse(config, model.get_input_embeddings().weight)
+        may_fuse(config, like, model.mixer_class.largest_fused_head)
+        and all(module.is_recordable(like) for module in model.modules() if isinstance(module, Mixer))
         and config._attn_implementation == "sdpa"
         # These two branch on the position, in Python.
         and SLIDING not in config.layer_types
@@ -58,11 +62,20 @@ def _addresses(cache: Cache) -> list[int]:
     """Where the cache's contents are. Beam search, for one, moves them."""
     tensors: list[Tensor | None] = []
     for layer in cache.layers:
+        if isinstance(layer, TokenWiseCacheLayer) and layer.pools is not None:
+            tensors += vars(layer.pools).values()
         if hasattr(layer, "conv_states"):
             tensors += [*layer.conv_states.values(), *layer.recurrent_states.values()]
         if hasattr(layer, "keys"):
             tensors += [layer.keys, layer.values]
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _with_counts(arguments: Keywords, seen: list[int], device: torch.device) -> Keywords:
+    """A step's `arguments` for layers that count their tokens on the host. `generate` makes no token a pad."""
+    given = arguments.get("attention_mask")
+    masks = {kind: mask for kind, mask in given.items() if kind != LINEAR} if isinstance(given, dict) else {}
+    return arguments | {"attention_mask": masks | {SEEN: torch.tensor(seen).to(device, non_blocking=True)}}
 
 
 class StepReplay:
@@ -81,6 +94,12 @@ class StepReplay:
     def __call__(self, cache: Cache | None = None, **arguments: object) -> CausalLMOutputWithPast:
         if cache is None or not self._is_step(cache, arguments):
             return self.model(cache=cache, **arguments)
+        counting = token_wise_layers(cache)
+        if counting:
+            arguments = _with_counts(arguments, counting[0].seen, self.device)
+            longest = max(counting[0].seen)
+            for layer in counting:
+                layer.reserve(longest + 1)
         leaves, structure = tree_flatten(arguments)
         kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
         signature = id(cache), _addresses(cache), structure, kinds
@@ -88,9 +107,12 @@ class StepReplay:
             self.signature, self.graph = signature, None
             return self.model(cache=cache, **arguments)
 
-        if self.graph is None:
+        if self.graph is None:  # recording runs the layers' Python, which counts this token
             self.inputs = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
             self.graph = record(lambda: self._run(cache, tree_unflatten(self.inputs, structure)), self.device)
+        else:
+            for layer in counting:
+                layer.count_tokens(1)
         for held, new in zip(self.inputs, leaves, strict=True):
             if isinstance(held, Tensor):
                 held.copy_(new)
@@ -105,6 +127,7 @@ class StepReplay:
             ids is not None
             and ids.shape[1] == 1
             and cache.is_compileable
+            and all(layer.is_settled and layer.seen for layer in token_wise_layers(cache))
             and not torch.is_grad_enabled()
             and not any(arguments.get(name, getattr(config, name)) for name in extras)
         )

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from ..cache.layers import recurrent_layer
 from ..cache.memory import LayerMemory
+from ..ops.backends import LARGEST_HEAD
 from ..ops.gated_delta_rule.dispatch import gated_delta_rule
 from ..ops.layout import TokenLayout
 from .modules import Decay, GatedRMSNorm
@@ -56,7 +57,8 @@ class Mixer(nn.Module):
         reads_teacher_heads: Whether it works on the queries, keys and values of the teacher's attention module.
         skips_trailing_pads: Whether its kernels heed `TokenLayout.real_length`, so that a prompt can be replayed.
         prefers_static_cache: Whether the student's cache is so small that `generate` should reserve it unasked.
-        is_traceable: Whether a step is the same work every time, which `torch.compile` or a CUDA graph can hold.
+        is_traceable: Whether `torch.compile` can hold a step.
+        largest_fused_head: The largest head that its kernels take.
         tunes_kernels: Whether its kernels take minutes to tune themselves on first use.
         rounds_rotated_keys: Whether its result depends on where a document starts, and not only on distances.
         cache_layer: Makes its layer of a cache from the one that Transformers has made.
@@ -71,6 +73,7 @@ class Mixer(nn.Module):
     skips_trailing_pads = False
     prefers_static_cache = False
     is_traceable = True
+    largest_fused_head = LARGEST_HEAD
     tunes_kernels = True
     rounds_rotated_keys = False
     cache_layer = staticmethod(recurrent_layer)
@@ -100,6 +103,10 @@ class Mixer(nn.Module):
     def page_layout(config: PreTrainedConfig) -> PageLayout | None:
         """None if no engine serves it."""
         return None
+
+    def is_recordable(self, like: Tensor) -> bool:
+        """Whether a step with activations `like` these is the same kernels every time, which a CUDA graph can hold."""
+        return True
 
     def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Views of pages [B, pages, ...] as a cache layer's history and states, after `seen` [B] tokens."""

@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.attention.reference import MASKED
+from ..ops.token_wise.state import READ_EPSILON, TYPICAL_COUNT
 from .modules import FullPrecision, TrainedInFull
 
 _HIDDEN = 32
-# The count of dropped tokens at which the state's logit has no term for it.
-TYPICAL_COUNT = 1024
 
 
 def log_share(share: Tensor) -> Tensor:
@@ -114,6 +113,5 @@ class StateValue(TrainedInFull):
         return {"constant": torch.zeros(self.constant.shape), "gain": torch.full(self.gain.shape, 0.1)}
 
     def forward(self, read: Tensor, gate: Tensor) -> Tensor:
-        return (
-            self.constant + F.rms_norm(read, read.shape[-1:], None, 1e-4) * self.gain * (2 * gate.sigmoid())[..., None]
-        )
+        normalised = F.rms_norm(read, read.shape[-1:], None, READ_EPSILON)
+        return self.constant + normalised * self.gain * (2 * gate.sigmoid())[..., None]

@@ -14,6 +14,7 @@ from ..ops.layout import TokenLayout, take
 from ..ops.orthogonal_read.reference import faded, newton_schulz
 from ..ops.precision import upcast
 from ..ops.rotation import Rope, pair_reach, rotation_table, unrotated
+from ..ops.token_wise.arguments import FlatTokens
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, block_scores, choose, remember
 from ..ops.token_wise.rounding import Codec
@@ -22,6 +23,7 @@ from ..ops.token_wise.state import Writes, read_states
 from .mixer import Mixer, Role
 from .modules import Decay, GateBias, HeadMap
 from .token_gates import HeadNet, HeadStatistics, StateBias, StateValue
+from .token_wise_call import counted_blocks, fused_documents, fused_rows, may_use_kernels, plain_weights
 
 # A long sequence is taken in pieces with about this many near scores. On a CPU they then stay in its caches.
 _SCORES_AT_ONCE = {"cuda": 2**27, "cpu": 2**21}
@@ -35,7 +37,10 @@ class TokenWiseMixer(Mixer):
 
     replaces_attention = False
     reads_teacher_heads = True
+    skips_trailing_pads = True
+    prefers_static_cache = True
     is_traceable = False
+    largest_fused_head = 256
     tunes_kernels = False
     rounds_rotated_keys = True
     cache_layer = staticmethod(token_wise_layer)
@@ -75,6 +80,9 @@ class TokenWiseMixer(Mixer):
     def exact_tokens(config: PreTrainedConfig) -> int:
         return Settings(config.head_dim, config.window, config.window_sinks, 16, ()).span
 
+    def is_recordable(self, like: Tensor) -> bool:
+        return may_use_kernels(self, like)
+
     def counts(self, layout: TokenLayout) -> tuple[int, ...]:
         """Read from the configuration on every call, so a loaded student can be given another budget."""
         return layout.shared("counts", self.config.kept_counts)[self.layer_idx]
@@ -92,14 +100,19 @@ class TokenWiseMixer(Mixer):
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         return slot_bytes(self.settings(self.counts(TokenLayout())), length, dtype)
 
+    def rotations(self, heads: Heads, rope: Rope, settings: Settings) -> Tensor:
+        """[B, T, 2, D // 2], in the precision of the values."""
+        batch, _, length, size = heads.value.shape
+        if rope is not None and settings.reach:
+            table = rotation_table(heads.family, rope, size, settings.reach).to(heads.value.dtype)
+        else:
+            table = heads.value.new_zeros(1, 1, 2, size // 2)
+        return table.expand(batch, length, -1, -1)
+
     def tokens(self, heads: Heads, rope: Rope, settings: Settings) -> Tokens:
         """[B, T, ...], in the precision of the values."""
-        batch, _, length, size = heads.value.shape
         query, key, value = (x.transpose(1, 2).to(heads.value.dtype) for x in (heads.query, heads.key, heads.value))
-        table = value.new_zeros(1, 1, 2, size // 2)
-        if rope is not None and settings.reach:
-            table = rotation_table(heads.family, rope, size, settings.reach).to(value.dtype)
-        return Tokens(query, torch.stack([key, value], 3), table.expand(batch, length, -1, -1))
+        return Tokens(query, torch.stack([key, value], 3), self.rotations(heads, rope, settings))
 
     def standardised_entries(self, tokens: Tokens, settings: Settings) -> Tensor:
         """[S, T, KV, 2, D], the keys without RoPE."""
@@ -142,10 +155,9 @@ class TokenWiseMixer(Mixer):
         logit, gate = self.query_gates(query).unbind(-1)
 
         closed = settings.closed(index)
-        # A state does harm if it is trusted ever more beyond the rows that it was trained on.
-        counted = closed if config.far_limit is None else closed.clamp_max(-(-config.far_limit // settings.block))
+        counted = closed.clamp_max(counted_blocks(self, settings.block))
         counts = counts[:, None].expand(-1, self.groups).flatten()
-        dropped = settings.dropped(counted[..., None], counts) * (not config.window_only)
+        dropped = settings.dropped(counted[..., None], counts)
         logit = self.state_bias(logit, dropped, counts / settings.block)
 
         asking, which = self.q_map(query), (closed - first).clamp_max(states.shape[1] - 1)
@@ -175,6 +187,10 @@ class TokenWiseMixer(Mixer):
         self, tokens: Tokens, starts: Tensor, pools: Pools, spans: Spans, settings: Settings, output: Tensor | None
     ) -> None:
         """Take the documents that begin at `starts` among `tokens` [N, ...] a piece at a time, and fill `output`."""
+        if may_use_kernels(self, tokens.entries):
+            self.last_backend = "triton"
+            fused_documents(plain_weights(self, settings), tokens, starts, pools, spans, settings, output)
+            return
         device = tokens.entries.device
         per_block = len(starts) * self.heads * self.groups * settings.block * (settings.span + settings.block)
         size = settings.block * max(_SCORES_AT_ONCE.get(device.type, _SCORES_AT_ONCE["cpu"]) // per_block, 1)
@@ -198,7 +214,7 @@ class TokenWiseMixer(Mixer):
         if layout.order is not None:
             tokens = tokens.map(functools.partial(take, index=layout.order))
         tokens = tokens.map(lambda x: x.flatten(0, 1))
-        output = None if tokens.query is None else torch.zeros_like(tokens.query)
+        output = None if tokens.query is None else tokens.query.new_zeros(tokens.query.shape)
 
         rows, starts, lengths = layout.documents(batch, length)
         is_cached = (starts + lengths == (rows + 1) * length) & (pools is not None)
@@ -248,6 +264,24 @@ class TokenWiseMixer(Mixer):
         layer.drafts = drafts.map(lambda x: x[:, -layer.undoable :].clone())
         return output
 
+    def _in_place(
+        self, heads: Heads, rope: Rope, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
+    ) -> Tensor:
+        """The short way to the kernels, for whole rows. A CUDA graph can record it."""
+        dtype = layer.open(settings, heads.value).window.dtype
+        query, key, value = (
+            x.transpose(1, 2).flatten(0, 1).to(dtype).contiguous() for x in (heads.query, heads.key, heads.value)
+        )
+        # Layers with the same angles share one table.
+        angles = rope[0] if rope is not None and settings.reach else (None, key.device)
+        rotations = layout.shared(
+            angles, lambda: self.rotations(heads, rope, settings).flatten(0, 1).to(dtype).contiguous()
+        )
+        self.last_backend = "triton"
+        tokens = FlatTokens(query, key, value, rotations)
+        output = fused_rows(plain_weights(self, settings), tokens, layout, layer, settings)
+        return output.unflatten(0, (len(heads.value), -1)).to(heads.value.dtype)
+
     @torch.compiler.disable
     def forward(
         self, heads: Heads, x: Tensor, rope: Rope, layout: TokenLayout | None = None, cache: Cache | None = None
@@ -257,11 +291,15 @@ class TokenWiseMixer(Mixer):
         settings = self.settings(self.counts(layout), heads, rope)
         self.last_backend = "reference"
         with torch.autocast(x.device.type, enabled=False):
+            layer = None if cache is None else cache.layers[self.layer_idx]
+            has_whole_rows = layout.real is None and layout.starts is None
+            if layer is not None and layer.is_settled and has_whole_rows and may_use_kernels(self, heads.value):
+                return self._in_place(heads, rope, layout, layer, settings)
             tokens = self.tokens(heads, rope, settings)
-            if cache is None:
+            if layer is None:
                 output = self._batch(tokens, layout, None, [], settings)
             else:
-                output = self._with_cache(tokens, layout, cache.layers[self.layer_idx], settings)
+                output = self._with_cache(tokens, layout, layer, settings)
             assert output is not None
             if torch.is_grad_enabled():
                 # Short rows close no block and a hard choice has no slope, but DDP wants a gradient for every weight.

@@ -28,12 +28,12 @@ def triton_runs() -> bool:
     return True
 
 
-def may_fuse(config: PreTrainedConfig, x: Tensor) -> bool:
+def may_fuse(config: PreTrainedConfig, x: Tensor, largest_head: int = LARGEST_HEAD) -> bool:
     """Whether activations like `x` may go to Triton kernels. Under `torch.compile`, the compiler does the fusing."""
     if not x.is_cuda or torch.compiler.is_compiling() or config.recurrence_backend not in ("auto", "fla"):
         return False
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else x.dtype
-    return dtype.itemsize == 2 and x.dtype != torch.float64 and config.head_dim <= LARGEST_HEAD and triton_runs()
+    return dtype.itemsize == 2 and x.dtype != torch.float64 and config.head_dim <= largest_head and triton_runs()
 
 
 def may_fuse_step(config: PreTrainedConfig, x: Tensor) -> bool:
@@ -68,6 +68,6 @@ def sharing_a_core(programs: int, warps: int) -> dict[str, int]:
 
 
 @functools.cache
-def on_device(indices: tuple[int, ...], device: torch.device) -> Tensor:
+def on_device(indices: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Copied once, by a prefill: a CUDA graph cannot record a copy from the host."""
-    return torch.tensor(indices, device=device)
+    return torch.tensor(indices, dtype=dtype, device=device)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 CHUNK = 64
 # exp(-60) is far below round-off, and stopping there keeps denormal numbers, which stall CPUs, out of products.
-_LOG_FLOOR = -60.0
+LOG_FLOOR = -60.0
 
 
 def to_chunks(x: Tensor, size: int) -> Tensor:
@@ -30,7 +30,7 @@ def decays(g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     Each span is summed on its own: a difference of running sums would lose the small terms after a strong decay.
     """
     below = torch.ones(g.shape[1], g.shape[1], dtype=g.dtype, device=g.device).tril(-1)
-    between = (g.clamp_min(_LOG_FLOOR) * below).cumsum(1).clamp_min(_LOG_FLOOR).exp()
-    from_start = g.cumsum(1).clamp_min(_LOG_FLOOR).exp()
-    to_end = F.pad(g[:, 1:], (0, 0, 0, 1)).flip(1).cumsum(1).flip(1).clamp_min(_LOG_FLOOR).exp()
+    between = (g.clamp_min(LOG_FLOOR) * below).cumsum(1).clamp_min(LOG_FLOOR).exp()
+    from_start = g.cumsum(1).clamp_min(LOG_FLOOR).exp()
+    to_end = F.pad(g[:, 1:], (0, 0, 0, 1)).flip(1).cumsum(1).flip(1).clamp_min(LOG_FLOOR).exp()
     return between, from_start, to_end

@@ -56,13 +56,15 @@ class TokenLayout:
         order: [B, T], the permutation that moves the pads.
         real: [B, T], false at pads.
         starts: [B, T], true where a packed document follows another one.
-        real_length: [B], in place of those three, for rows that end in pads. Only `sliding_call` heeds it.
+        real_length: [B], in place of those three, for rows that end in pads. Only kernels heed it.
+        seen: [B], how many tokens each row has had, for a CUDA graph, which cannot ask the host.
     """
 
     order: Tensor | None = None
     real: Tensor | None = None
     starts: Tensor | None = None
     real_length: Tensor | None = None
+    seen: Tensor | None = None
 
     @classmethod
     def of(cls, real: Tensor | None, starts: Tensor | None) -> "TokenLayout":
@@ -72,7 +74,7 @@ class TokenLayout:
         return cls(order, take(real, order), None if starts is None else take(starts, order))
 
     def to(self, device: torch.device) -> "TokenLayout":
-        tensors = self.order, self.real, self.starts, self.real_length
+        tensors = self.order, self.real, self.starts, self.real_length, self.seen
         if all(x is None or x.device == device for x in tensors):
             return self
         return TokenLayout(*(None if x is None else x.to(device) for x in tensors))

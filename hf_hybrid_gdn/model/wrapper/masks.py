@@ -19,7 +19,8 @@ from ..ops.layout import TokenLayout, document_offsets, find_document_starts
 
 CONTINUES = "continues"
 REAL_LENGTH = "real_length"
-# A mask for each type of layer, and perhaps the two entries above.
+SEEN = "seen"
+# A mask for each type of layer, and perhaps the entries above.
 Masks: TypeAlias = dict[str, Any]
 _BUILDERS = {FULL: create_causal_mask, SLIDING: create_sliding_window_causal_mask}
 
@@ -88,8 +89,9 @@ def prepare_masks(
     if position_ids is None:
         position_ids = positions[None] if offsets is None else offsets
 
-    if isinstance(attention_mask, dict) and REAL_LENGTH in attention_mask:
-        return attention_mask, TokenLayout(real_length=attention_mask[REAL_LENGTH]), position_ids
+    if isinstance(attention_mask, dict) and (REAL_LENGTH in attention_mask or SEEN in attention_mask):
+        layout = TokenLayout(real_length=attention_mask.get(REAL_LENGTH), seen=attention_mask.get(SEEN))
+        return attention_mask, layout, position_ids
     if isinstance(attention_mask, dict):
         return attention_mask, TokenLayout.of(real, starts), position_ids
     arguments: dict[str, object] = {"attention_mask": attention_mask, "cache": cache}

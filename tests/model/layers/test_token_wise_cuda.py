@@ -1,11 +1,13 @@
 """The token-wise layer on a GPU, against the token loop and against itself on the CPU."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from transformers import DynamicCache
 
+from hf_hybrid_gdn.model.cuda_graphs import prompts
 from tests import families, oracles, tiny
 from tests.gpu import batch_with, distance
 
@@ -39,3 +41,54 @@ def test_gradients_equal_those_on_the_cpu(layout):
         model(ids.to(model.device), use_cache=False, **given).logits[:, 9:].square().mean().backward()
     found, expected = (torch.cat([p.grad.flatten().cpu() for p in model.parameters()]) for model in (on_gpu, on_cpu))
     assert distance(found, expected) < 0.01
+
+
+def generated_logits(student, ids, **options):
+    """With the same tokens forced every time, so that a close choice of token cannot part two runs."""
+    forced, logits = tiny.tokens(1, 512, seed=1)[0].tolist(), []
+
+    def note(ids, scores):
+        logits.append(scores.clone())
+        return scores.index_fill(1, ids.new_tensor([forced[ids.shape[1]]]), 1e4)
+
+    sequences = student.generate(ids, max_new_tokens=40, logits_processor=[note], **options)
+    return sequences, torch.stack(logits, 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "granitemoehybrid"])
+@torch.no_grad()
+def test_rows_that_close_blocks_at_different_steps_decode_from_one_graph(family, replays):
+    (teacher, student), ids = pair(family), tiny.tokens(2, 70).cuda()
+    fused, mask = copy.deepcopy(student).to("cuda", torch.float16), (torch.arange(140).view(2, -1) >= 9).long().cuda()
+    _, launched = generated_logits(fused, ids, attention_mask=mask, disable_compile=True)
+    assert not replays and fused.last_backend == "triton"
+    sequences, replayed = generated_logits(fused, ids, attention_mask=mask)
+    assert len(replays) == 38 and distance(replayed, launched) < 0.005
+
+    rows = sequences[:1, 9:].cpu(), sequences[1:].cpu()
+    expected = torch.cat([oracles.logits(teacher, student, row)[:, -41:-1] for row in rows])
+    of_teacher = torch.cat([teacher(row).logits[:, -41:-1] for row in rows])
+    assert distance(replayed.cpu(), expected) < distance(of_teacher, expected) / 4
+
+
+def test_one_graph_reads_every_short_prompt_of_its_block(monkeypatch):
+    spy = mock.create_autospec(prompts._Recording.copy_to, side_effect=prompts._Recording.copy_to)
+    monkeypatch.setattr(prompts._Recording, "copy_to", spy)
+    student = pair("llama")[1].to("cuda", torch.float16)
+    for length in (40, 128, 2, 77):
+        ids = tiny.tokens(1, length, length).cuda()
+        replayed, launched = (generated_logits(student, ids, disable_compile=each)[1] for each in (False, True))
+        assert distance(replayed, launched) < 0.02
+    assert spy.call_count == 3
+
+
+@torch.no_grad()
+def test_a_step_that_closes_a_block_does_not_wait_for_the_gpu():
+    student, ids = pair("llama")[1].to("cuda", torch.bfloat16), tiny.tokens(1, 63).cuda()
+    cache = student(ids[:, -1:], cache=student(ids).cache).cache
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        student(ids[:, -1:], cache=cache)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cache.layers[0].pools.codes.shape[1] == 3

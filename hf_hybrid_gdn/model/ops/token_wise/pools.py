@@ -92,7 +92,7 @@ class Pools:
             tensor = getattr(self, name)
             if tensor is not None and tensor.shape[1] < blocks:
                 room = tensor.new_zeros(len(tensor), blocks - tensor.shape[1], *tensor.shape[2:])
-                setattr(self, name, torch.cat([tensor, room], 1))
+                setattr(self, name, torch.cat([tensor, room], 1) if tensor.shape[1] else room)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,4 +106,4 @@ def _fixed_and_block_bytes(settings: Settings, dtype: torch.dtype) -> tuple[int,
 def slot_bytes(settings: Settings, length: int, dtype: torch.dtype) -> int:
     """What one sequence of `length` tokens takes."""
     fixed, per_block = _fixed_and_block_bytes(settings, dtype)
-    return fixed + per_block * max((length - 1) // settings.block - settings.lag, 0)
+    return fixed + per_block * settings.blocks_after(length)

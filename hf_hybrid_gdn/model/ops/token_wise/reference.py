@@ -22,6 +22,8 @@ from .state import Writes, block_states
 Gates: TypeAlias = Callable[[Tokens, Settings], Writes]
 # Queries that take the far part together. Entries that none of them sees are left out.
 _QUERIES_AT_ONCE = {"cuda": 4096, "cpu": 512}
+# In the first layer a word scores the same wherever it stands. Round-off must not decide between its uses.
+TIE_BREAK = 2.0**-11
 
 
 class Past(NamedTuple):
@@ -48,8 +50,7 @@ def _entry_owners(counts: tuple[int, ...], device: torch.device) -> tuple[Tensor
 
 def block_scores(score: Tensor, index: Tensor, settings: Settings) -> Tensor:
     """[S, T, KV] -> [S, blocks, KV, N], for whole blocks of tokens with the indices `index` [S, T]."""
-    # In the first layer a word scores the same wherever it stands. Round-off must not decide between its uses.
-    score = score + (index % settings.block)[..., None] * 2.0**-11
+    score = score + (index % settings.block)[..., None] * TIE_BREAK
     return score.masked_fill(index[..., None] < settings.sinks, -torch.inf).unflatten(1, (-1, settings.block)).mT
 
 

@@ -17,8 +17,8 @@ from ..precision import upcast
 from ..rotation import rotated
 
 # The steps with the least squared error for a Gaussian, as a share of its deviation.
-_STEPS = {4: 0.3352, 8: 0.0308}
-_PHASES = 256
+STEPS = {4: 0.3352, 8: 0.0308}
+PHASES = 256
 
 
 class Codec(NamedTuple):
@@ -47,12 +47,12 @@ def mixing_matrix(size: int, device: torch.device, dtype: torch.dtype) -> Tensor
 def block_phases(rotations: Tensor) -> Tensor:
     """[..., D // 2] bytes: the angles of the middle token of each block of `rotations` [..., N, 2, D // 2]."""
     cos, sin = upcast(rotations[..., rotations.shape[-3] // 2, :, :]).unbind(-2)
-    return ((torch.atan2(sin, cos) * (_PHASES / (2 * math.pi))).round().long() % _PHASES).to(torch.uint8)
+    return ((torch.atan2(sin, cos) * (PHASES / (2 * math.pi))).round().long() % PHASES).to(torch.uint8)
 
 
 def phase_table(phases: Tensor, dtype: torch.dtype) -> Tensor:
     """The rotation [..., 2, D // 2] that `phases` stand for."""
-    angles = phases.to(dtype) * (2 * math.pi / _PHASES)
+    angles = phases.to(dtype) * (2 * math.pi / PHASES)
     return torch.stack([angles.cos(), angles.sin()], -2)
 
 
@@ -68,7 +68,7 @@ def encode(entries: Tensor, bits: int, scale_dtype: torch.dtype) -> tuple[Tensor
     mixed = entries @ mixing_matrix(entries.shape[-1], entries.device, entries.dtype)
     power = mixed.square().mean(-1, keepdim=True)
     middle = 2 ** (bits - 1)
-    codes = (mixed / (_STEPS[bits] * power.sqrt()).clamp_min(1e-12)).floor().clamp(-middle, middle - 1)
+    codes = (mixed / (STEPS[bits] * power.sqrt()).clamp_min(1e-12)).floor().clamp(-middle, middle - 1)
     levels = codes + 0.5
     overlap = (levels * mixed).mean(-1).clamp_min(1e-12)
     # A key's product with the true key is exact, so a query that matches it scores it no lower.

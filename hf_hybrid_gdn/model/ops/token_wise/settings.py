@@ -53,6 +53,10 @@ class Settings(NamedTuple):
         """How many blocks are closed for the token with this index in its document."""
         return (index // self.block - self.lag).clamp_min(0)
 
+    def blocks_after(self, tokens: int) -> int:
+        """How many blocks a document of so many tokens has closed."""
+        return max((tokens - 1) // self.block - self.lag, 0)
+
     def dropped(self, blocks: Tensor, counts: Tensor) -> Tensor:
         """How many tokens of the first `blocks` blocks a head has written to its state. Sinks never are."""
         only_sinks, sinks_in_next = divmod(self.sinks, self.block)

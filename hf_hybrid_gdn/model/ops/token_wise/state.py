@@ -12,6 +12,10 @@ from ..gated_delta_rule.reference import unit_length
 from ..layout import take
 from .attention import from_tiles, in_tiles
 
+# The count of dropped tokens at which the state's logit has no term for it.
+TYPICAL_COUNT = 1024
+READ_EPSILON = 1e-4
+
 
 class Writes(NamedTuple):
     """What a layer makes of tokens that leave the window, all in at least fp32.
