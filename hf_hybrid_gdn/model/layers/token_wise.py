@@ -15,6 +15,7 @@ from ..ops.orthogonal_read.reference import faded, newton_schulz
 from ..ops.precision import upcast
 from ..ops.rotation import Rope, pair_reach, rotation_table, unrotated
 from ..ops.token_wise.arguments import FlatTokens
+from ..ops.token_wise.on_cpu import Step, attend_by_blocks, take_step
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, block_scores, choose, remember
 from ..ops.token_wise.rounding import Codec
@@ -27,6 +28,8 @@ from .token_wise_call import counted_blocks, fused_documents, fused_rows, may_us
 
 # A long sequence is taken in pieces with about this many near scores. On a CPU they then stay in its caches.
 _SCORES_AT_ONCE = {"cuda": 2**27, "cpu": 2**21}
+# Where no scores are written out.
+_TOKENS_AT_ONCE_ON_CPU = 2048
 
 
 class TokenWiseMixer(Mixer):
@@ -109,10 +112,14 @@ class TokenWiseMixer(Mixer):
             table = heads.value.new_zeros(1, 1, 2, size // 2)
         return table.expand(batch, length, -1, -1)
 
-    def tokens(self, heads: Heads, rope: Rope, settings: Settings) -> Tokens:
+    def tokens(self, heads: Heads, rope: Rope, settings: Settings, layout: TokenLayout | None = None) -> Tokens:
         """[B, T, ...], in the precision of the values."""
         query, key, value = (x.transpose(1, 2).to(heads.value.dtype) for x in (heads.query, heads.key, heads.value))
-        return Tokens(query, torch.stack([key, value], 3), self.rotations(heads, rope, settings))
+        # The layers of a call share the table, if they have the same angles.
+        angles = rope[0] if rope is not None and settings.reach else None
+        make = functools.partial(self.rotations, heads, rope, settings)
+        rotations = make() if layout is None else layout.shared((Tokens, angles, value.device, value.dtype), make)
+        return Tokens(query, torch.stack([key, value], 3), rotations)
 
     def standardised_entries(self, tokens: Tokens, settings: Settings) -> Tensor:
         """[S, T, KV, 2, D], the keys without RoPE."""
@@ -169,10 +176,17 @@ class TokenWiseMixer(Mixer):
         value = value * statistics["entry_deviation"][:, 1, None] + statistics["entry_mean"][:, 1, None]
         return logit, value.flatten(2, 3)
 
+    def _codec(self, like: Tensor) -> Codec:
+        statistics = self.statistics(like)
+        return Codec(statistics["code_centre"], statistics["code_unit"])
+
+    def _suits_cpu_forms(self, like: Tensor, settings: Settings) -> bool:
+        is_allowed = self.config.recurrence_backend != "reference" and not torch.is_grad_enabled()
+        return is_allowed and like.device.type == "cpu" and settings.softcap is None
+
     def _piece(self, tokens: Tokens, pools: Pools, spans: Spans, settings: Settings) -> Tensor | None:
         """Remember `tokens` [S, T, ...] and, if they have queries, return their output [S, T, H, D]."""
-        statistics, device = self.statistics(tokens.entries), tokens.entries.device
-        codec = Codec(statistics["code_centre"], statistics["code_unit"])
+        codec, device = self._codec(tokens.entries), tokens.entries.device
         past = remember(tokens, pools, spans, self.writes, codec, settings)
         if tokens.query is None:
             return None
@@ -180,7 +194,8 @@ class TokenWiseMixer(Mixer):
         index = seen + torch.arange(tokens.query.shape[1], device=device)
         counts = torch.tensor(settings.counts, dtype=past.states.dtype, device=device)
         logit, value = self.state_entry(tokens, index, past.states, settings.closed(seen - 1), counts, settings)
-        context, state_share = attend(tokens.query, logit, past, pools, spans, codec, settings)
+        answer = attend_by_blocks if self.last_backend == "chunked" else attend
+        context, state_share = answer(tokens.query, logit, past, pools, spans, codec, settings)
         return torch.addcmul(context, state_share[..., None], value).to(tokens.query.dtype)
 
     def _documents(
@@ -194,6 +209,8 @@ class TokenWiseMixer(Mixer):
         device = tokens.entries.device
         per_block = len(starts) * self.heads * self.groups * settings.block * (settings.span + settings.block)
         size = settings.block * max(_SCORES_AT_ONCE.get(device.type, _SCORES_AT_ONCE["cpu"]) // per_block, 1)
+        if self._suits_cpu_forms(tokens.entries, settings):
+            self.last_backend, size = "chunked", max(_TOKENS_AT_ONCE_ON_CPU // len(starts), settings.block)
         for offset in range(0, int(spans.lengths.max()), size):
             going = spans.lengths > offset
             lengths = (spans.lengths[going] - offset).clamp_max(size)
@@ -282,6 +299,22 @@ class TokenWiseMixer(Mixer):
         output = fused_rows(plain_weights(self, settings), tokens, layout, layer, settings)
         return output.unflatten(0, (len(heads.value), -1)).to(heads.value.dtype)
 
+    def _step_on_cpu(
+        self, tokens: Tokens, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
+    ) -> Tensor:
+        pools, seen = layer.open(settings, tokens.entries), layer.seen
+        tokens = tokens.map(lambda x: x.to(pools.window.dtype))
+        step = layout.shared((Step, *seen), lambda: Step.after(seen, settings))
+        layer.count_tokens(1)
+        self.last_backend = "chunked"
+        codec = self._codec(tokens.entries)
+        if not pools.codes.shape[1]:
+            return take_step(tokens, None, pools, step, codec, settings)[0]
+        counts = torch.tensor(settings.counts, dtype=pools.states.dtype)
+        logit, value = self.state_entry(tokens, step.index, pools.states[:, None], step.closed, counts, settings)
+        context, state_share = take_step(tokens, logit, pools, step, codec, settings)
+        return torch.addcmul(context, state_share[..., None], value)
+
     @torch.compiler.disable
     def forward(
         self, heads: Heads, x: Tensor, rope: Rope, layout: TokenLayout | None = None, cache: Cache | None = None
@@ -292,9 +325,13 @@ class TokenWiseMixer(Mixer):
         self.last_backend = "reference"
         with torch.autocast(x.device.type, enabled=False):
             layer = None if cache is None else cache.layers[self.layer_idx]
-            has_whole_rows = layout.real is None and layout.starts is None
-            if layer is not None and layer.is_settled and has_whole_rows and may_use_kernels(self, heads.value):
-                return self._in_place(heads, rope, layout, layer, settings)
+            if layer is not None and layer.is_settled and layout.real is None and layout.starts is None:
+                if may_use_kernels(self, heads.value):
+                    return self._in_place(heads, rope, layout, layer, settings)
+                is_step = x.shape[1] == 1 and layer.seen and Step.is_plain(layer.seen, settings)
+                if is_step and self._suits_cpu_forms(heads.value, settings):
+                    tokens = self.tokens(heads, rope, settings, layout)
+                    return self._step_on_cpu(tokens, layout, layer, settings).to(heads.value.dtype)
             tokens = self.tokens(heads, rope, settings)
             if layer is None:
                 output = self._batch(tokens, layout, None, [], settings)

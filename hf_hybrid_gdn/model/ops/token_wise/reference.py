@@ -134,7 +134,7 @@ def remember(tokens: Tokens, pools: Pools, spans: Spans, gates: Gates, codec: Co
     return Past(entries, pools.window[spans.slots, : settings.sinks], states)
 
 
-def _kept_entries(pools: Pools, slots: Tensor, blocks: int, codec: Codec, settings: Settings) -> Tensor:
+def kept_entries(pools: Pools, slots: Tensor, blocks: int, codec: Codec, settings: Settings) -> Tensor:
     """The first `blocks` blocks' keys and values [S, blocks, E, 2, D]."""
     entries = pools.codes[slots, :blocks]
     if settings.bits < 16:
@@ -173,7 +173,7 @@ def attend(
     if not blocks or not any(settings.counts):
         return near.context, near.state_share
 
-    entries = _kept_entries(pools, spans.slots, blocks, codec, settings)
+    entries = kept_entries(pools, spans.slots, blocks, codec, settings)
     heads = len(settings.counts)
     by_head = zip(query.chunk(heads, 2), entries.split(settings.counts, 2), near.log_mass.chunk(heads, 2), strict=True)
     return joined(near, torch.cat([_far_for_head(*head, spans, settings) for head in by_head], 2))
