@@ -11,20 +11,15 @@ from transformers import Cache, PreTrainedConfig
 from ..cache.token_wise import Drafts, TokenWiseCacheLayer, token_wise_layer
 from ..ops.attention.reference import Heads
 from ..ops.layout import TokenLayout, take
-from ..ops.orthogonal_read.reference import faded, newton_schulz
-from ..ops.precision import upcast
-from ..ops.rotation import Rope, pair_reach, rotation_table, unrotated
+from ..ops.rotation import Rope, pair_reach, rotation_table
 from ..ops.token_wise.arguments import FlatTokens
-from ..ops.token_wise.on_cpu import Step, attend_by_blocks, take_step
+from ..ops.token_wise.cpu_prompt import attend_by_blocks
+from ..ops.token_wise.cpu_step import Step, take_step
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
-from ..ops.token_wise.reference import attend, block_scores, choose, remember
-from ..ops.token_wise.rounding import Codec
+from ..ops.token_wise.reference import attend, remember
 from ..ops.token_wise.settings import Settings
-from ..ops.token_wise.state import Writes, read_states
-from .mixer import Mixer, Role
-from .modules import Decay, GateBias, HeadMap
-from .token_gates import HeadNet, HeadStatistics, StateBias, StateValue
-from .token_wise_call import counted_blocks, fused_documents, fused_rows, may_use_kernels, plain_weights
+from .token_wise_call import fused_documents, fused_rows, may_use_kernels, plain_weights
+from .token_wise_weights import TokenWiseWeights
 
 # A long sequence is taken in pieces with about this many near scores. On a CPU they then stay in its caches.
 _SCORES_AT_ONCE = {"cuda": 2**27, "cpu": 2**21}
@@ -32,10 +27,10 @@ _SCORES_AT_ONCE = {"cuda": 2**27, "cpu": 2**21}
 _TOKENS_AT_ONCE_ON_CPU = 2048
 
 
-class TokenWiseMixer(Mixer):
+class TokenWiseMixer(TokenWiseWeights):
     """Stands for the softmax of the teacher's own attention module, and holds none of the teacher's weights.
 
-    `ops.token_wise` has the arithmetic. Here are the new weights, and the way from a batch to its documents.
+    `ops.token_wise` has the arithmetic. Here is the way from a batch to its documents, and to the quickest form of it.
     """
 
     replaces_attention = False
@@ -47,33 +42,6 @@ class TokenWiseMixer(Mixer):
     tunes_kernels = False
     rounds_rotated_keys = True
     cache_layer = staticmethod(token_wise_layer)
-
-    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx, config.num_key_value_heads)
-        query_heads, size = config.num_attention_heads, self.head_dim
-        self.groups = query_heads // self.heads
-        self.statistics = HeadStatistics(query_heads, self.heads, size)
-        # Only conversion trains this, since only there is the choice of tokens soft.
-        self.token_score = HeadNet(self.heads, 2 * size, 1)
-        # A token's write gate and its decay.
-        self.key_gates = HeadNet(self.heads, 2 * size, 2)
-        self.write_bias = GateBias(self.heads)
-        self.decay_bias = Decay(self.heads)
-        self.k_map = HeadMap(self.heads, size)
-        self.v_map = HeadMap(self.heads, size)
-        # The state's logit, and its output gate.
-        self.query_gates = HeadNet(query_heads, size, 2)
-        self.state_bias = StateBias(query_heads)
-        self.q_map = HeadMap(query_heads, size)
-        self.state_value = StateValue(query_heads, size)
-
-        self.roles |= dict.fromkeys(("q_map.weight", "k_map.weight", "v_map.weight"), Role.HEAD_MAP)
-        self.roles |= dict.fromkeys(("write_bias.bias", "state_bias.bias"), Role.GATE_BIAS)
-        self.roles |= dict.fromkeys(("state_bias.growth", "state_bias.by_share"), Role.GROWTH)
-        self.roles |= dict.fromkeys(("state_value.constant", "state_value.gain"), Role.STANDARD_VECTOR)
-        for net in ("token_score", "key_gates", "query_gates"):
-            self.roles |= dict.fromkeys((f"{net}.direct", f"{net}.up", f"{net}.down"), Role.STANDARD_MATRIX)
-            self.roles[f"{net}.up_bias"] = Role.GATE_BIAS
 
     @classmethod
     def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
@@ -121,65 +89,6 @@ class TokenWiseMixer(Mixer):
         rotations = make() if layout is None else layout.shared((Tokens, angles, value.device, value.dtype), make)
         return Tokens(query, torch.stack([key, value], 3), rotations)
 
-    def standardised_entries(self, tokens: Tokens, settings: Settings) -> Tensor:
-        """[S, T, KV, 2, D], the keys without RoPE."""
-        statistics = self.statistics(tokens.entries)
-        key, value = tokens.entries.unbind(3)
-        entries = torch.stack([unrotated(key, tokens.rotations, settings.reach), upcast(value)], 3)
-        return (entries - statistics["entry_mean"]) / statistics["entry_deviation"]
-
-    def writes(self, tokens: Tokens, settings: Settings) -> Writes:
-        entries = self.standardised_entries(tokens, settings)
-        score = self.token_score(entries.flatten(-2))[..., 0]
-        write, decay = self.key_gates(entries.flatten(-2)).unbind(-1)
-        key, value = self.k_map(entries[..., 0, :]), self.v_map(entries[..., 1, :])
-        return Writes(score, key, value, self.decay_bias(decay), self.write_bias(write).sigmoid())
-
-    def kept(self, tokens: Tokens, settings: Settings) -> Tensor:
-        """[S, T, KV]: whether each head would keep each token of these whole blocks, which start their documents."""
-        score = self.writes(tokens, settings).score
-        index = torch.arange(score.shape[1], device=score.device)[None]
-        _, is_kept = choose(block_scores(score, index, settings), settings)
-        return is_kept.mT.flatten(1, 2) | (index < settings.sinks)[..., None]
-
-    def standardised_query(self, tokens: Tokens, settings: Settings) -> Tensor:
-        assert tokens.query is not None
-        statistics = self.statistics(tokens.query)
-        query = unrotated(tokens.query, tokens.rotations, settings.reach)
-        return (query - statistics["query_mean"]) / statistics["query_deviation"]
-
-    def state_entry(
-        self, tokens: Tokens, index: Tensor, states: Tensor, first: Tensor | int, counts: Tensor, settings: Settings
-    ) -> tuple[Tensor, Tensor]:
-        """The state's logit [S, T, H] and its value [S, T, H, D], for the tokens at `index` [S, T].
-
-        Args:
-            states: [S, n, KV, D, D], of which the first is that after `first` [S, 1] blocks.
-            counts: [KV], how many tokens of a block each head keeps.
-        """
-        config, statistics = self.config, self.statistics(states)
-        query = self.standardised_query(tokens, settings)
-        logit, gate = self.query_gates(query).unbind(-1)
-
-        closed = settings.closed(index)
-        counted = closed.clamp_max(counted_blocks(self, settings.block))
-        counts = counts[:, None].expand(-1, self.groups).flatten()
-        dropped = settings.dropped(counted[..., None], counts)
-        logit = self.state_bias(logit, dropped, counts / settings.block)
-
-        asking, which = self.q_map(query), (closed - first).clamp_max(states.shape[1] - 1)
-        read = read_states(asking, states, which, settings.block)
-        if share := config.orthogonal_share:
-            orthogonal = read_states(asking, newton_schulz(states), which, settings.block)
-            read = faded(read, orthogonal, share)
-        value = self.state_value(read, gate).unflatten(2, (self.heads, -1))
-        value = value * statistics["entry_deviation"][:, 1, None] + statistics["entry_mean"][:, 1, None]
-        return logit, value.flatten(2, 3)
-
-    def _codec(self, like: Tensor) -> Codec:
-        statistics = self.statistics(like)
-        return Codec(statistics["code_centre"], statistics["code_unit"])
-
     def _suits_cpu_forms(self, like: Tensor, settings: Settings) -> bool:
         is_allowed = self.config.recurrence_backend != "reference" and not torch.is_grad_enabled()
         return is_allowed and like.device.type == "cpu" and settings.softcap is None
@@ -194,7 +103,7 @@ class TokenWiseMixer(Mixer):
         index = seen + torch.arange(tokens.query.shape[1], device=device)
         counts = torch.tensor(settings.counts, dtype=past.states.dtype, device=device)
         logit, value = self.state_entry(tokens, index, past.states, settings.closed(seen - 1), counts, settings)
-        answer = attend_by_blocks if self.last_backend == "chunked" else attend
+        answer = attend_by_blocks if self._suits_cpu_forms(tokens.entries, settings) else attend
         context, state_share = answer(tokens.query, logit, past, pools, spans, codec, settings)
         return torch.addcmul(context, state_share[..., None], value).to(tokens.query.dtype)
 
@@ -311,7 +220,7 @@ class TokenWiseMixer(Mixer):
         if not pools.codes.shape[1]:
             return take_step(tokens, None, pools, step, codec, settings)[0]
         counts = torch.tensor(settings.counts, dtype=pools.states.dtype)
-        logit, value = self.state_entry(tokens, step.index, pools.states[:, None], step.closed, counts, settings)
+        logit, value = self.state_entry(tokens, step.position, pools.states[:, None], step.closed, counts, settings)
         context, state_share = take_step(tokens, logit, pools, step, codec, settings)
         return torch.addcmul(context, state_share[..., None], value)
 

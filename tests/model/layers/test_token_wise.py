@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -41,7 +42,13 @@ def test_logits_equal_a_token_loop_with_explicit_sets(budget, length):
     teacher, model = student(**budget)
     ids = tiny.tokens(1, length)
     expected = oracles.logits(teacher, model, ids)
-    tiny.close(model(ids).logits, expected)
+    for backend in ("chunked", "reference"):
+        model.config.recurrence_backend = backend
+        tiny.close(model(ids).logits, expected)
+        assert model.last_backend == backend
+        cache = DynamicCache(config=model.config)
+        pieces = [model(piece, cache=cache).logits for piece in ids.split([length - 7] + [1] * 7, 1)]
+        tiny.close(torch.cat(pieces, 1), expected)
     assert (expected - teacher(ids).logits).abs().max() > 0.02
 
 
@@ -64,13 +71,30 @@ def test_it_is_the_teacher_within_the_window_and_with_everything_kept(tmp_path):
     tiny.close(AutoModelForCausalLM.from_pretrained(tmp_path, keep_tokens=1, cache_bits=16)(ids).logits, expected, 1e-5)
 
 
+@pytest.mark.parametrize("backend", ["chunked", "reference"])
 @torch.no_grad()
-def test_a_long_call_is_taken_in_pieces_to_the_same_result(monkeypatch):
-    (_, model), ids = student(), tiny.tokens(2, 100)
+def test_a_long_call_is_taken_in_pieces_to_the_same_result(backend, monkeypatch):
+    (_, model), ids = student(recurrence_backend=backend), tiny.tokens(2, 100)
     expected = model(ids).logits
+    monkeypatch.setattr(token_wise, "_TOKENS_AT_ONCE_ON_CPU", 34)
     monkeypatch.setitem(token_wise._SCORES_AT_ONCE, "cpu", 2500)
     monkeypatch.setitem(reference._QUERIES_AT_ONCE, "cpu", 17)
     tiny.close(model(ids).logits, expected)
+
+
+@torch.no_grad()
+def test_rows_of_unequal_length_take_a_cpus_step_together(monkeypatch):
+    (teacher, model), ids, cache = student(), tiny.tokens(2, 44), None
+    mask = torch.arange(44) >= torch.tensor([[0], [34]])
+    positions = (mask.cumsum(1) - 1).clamp_min(0)
+    spy = mock.Mock(wraps=token_wise.take_step)
+    monkeypatch.setattr(token_wise, "take_step", spy)
+    for new in (slice(0, 43), slice(43, 44)):
+        output = model(ids[:, new], mask[:, : new.stop], position_ids=positions[:, new], cache=cache)
+        cache = output.cache
+    expected = [oracles.logits(teacher, model, row)[:, -1:] for row in (ids[:1], ids[1:, 34:])]
+    tiny.close(output.logits, torch.cat(expected))
+    assert spy.call_count == 2
 
 
 @pytest.mark.parametrize(("bits", "growth"), [(4, 0.067), (8, 0.13), (16, 0.25)])

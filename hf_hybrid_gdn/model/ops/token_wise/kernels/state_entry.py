@@ -1,4 +1,4 @@
-"""The state as one more entry of the softmax: `TokenWiseMixer.state_entry`."""
+"""The state as one more entry of the softmax: `TokenWiseWeights.state_entry`."""
 
 import triton
 import triton.language as tl
