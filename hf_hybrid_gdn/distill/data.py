@@ -31,7 +31,7 @@ _TOKENS_PER_PASS = 32_000_000
 _HELD_BYTES = 200_000_000
 _MOST_PASSES = 10
 _ANNOUNCED_TOKENS = 200_000
-# As in the polish of a head-wise student, a third of the tokens are in short documents. They come in runs, since
+# As in the polish of a token-wise student, a third of the tokens are in short documents. They come in runs, since
 # one packed row makes its whole batch take a dense attention mask.
 _LONG_RUN, _SHORT_RUN = 8, 4
 _NOTHING_TO_LEARN = "The data has nothing to train on: it is empty, or its chats have no assistant turns."

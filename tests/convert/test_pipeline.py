@@ -105,6 +105,16 @@ def test_a_late_failure_keeps_the_progress_made(monkeypatch):
     assert all(layer["diverged"] and layer["error_after"] < layer["error_before"] for layer in layers)
 
 
+@pytest.mark.parametrize(("first", "diverged"), [(0.002, False), (0.2, True)])
+@pytest.mark.filterwarnings("ignore:Layers .* diverged")
+def test_an_error_that_doubles_is_divergence_only_if_it_matters(first, diverged, monkeypatch):
+    errors = {}
+    monkeypatch.setattr(
+        alignment, "held_out_error", lambda _, layer: next(errors.setdefault(layer.index, iter([first])), 2 * first)
+    )
+    assert {layer["diverged"] for layer in convert().conversion_report["layers"]} == {diverged}
+
+
 def test_the_report_is_true_and_is_saved(tmp_path):
     teacher, text = tiny.teacher(), tiny.tokens(1, 64).expand(9, 64)
     student = convert(teacher, calibration=text, keep=[1, 2], recipe=dataclasses.replace(RECIPE, repeats=0))

@@ -17,7 +17,8 @@ from ..recipe import Recipe
 from .relaxation import Relaxation
 
 _CHECKS = 4
-_DIVERGED = 1.5
+# A layer has diverged if it ends with so many times its first error, and with this share of its output besides.
+_DIVERGED, _NEGLIGIBLE = 1.5, 0.02
 
 
 def held_out_error(mixer: Mixer, layer: Capture) -> float:
@@ -111,7 +112,7 @@ class Alignment:
         self.relaxation.settle()
         self.mixer.load_state_dict(self.fittest if self.paper and self.last_error <= self.error_before else self.best)
         # A layer that started well may end a little worse by chance, which is no cause for a warning.
-        diverged = self.last_error > _DIVERGED * self.error_before
+        diverged = self.last_error > _DIVERGED * self.error_before + _NEGLIGIBLE
         after = held_out_error(self.mixer, self.layer) if self.paper else self.best_error
         del self.stepper  # it refers back to this object, which would keep the activations alive
         return {"error_before": self.error_before, "error_after": after, "diverged": diverged}
