@@ -110,7 +110,7 @@ def test_a_run_that_blows_up_or_stands_still_saves_no_student(distill, tmp_path,
 
 def test_a_memory_that_no_token_reaches_is_not_trained(tmp_path):
     trainer = runs.trainer(
-        runs.student(32, keep_heads=0.4), tmp_path, ["text " * 99], mixers_only=True, sequence_length=32, max_steps=2
+        runs.student(window=32), tmp_path, ["text " * 99], mixers_only=True, sequence_length=32, max_steps=2
     )
     with pytest.raises(ValueError, match="leaves the window"):
         trainer.train()

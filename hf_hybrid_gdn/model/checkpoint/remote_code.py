@@ -11,7 +11,7 @@ from .atomic import staged
 
 _ROOT = Path(__file__).parents[1]
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent> *)from (?P<dots>\.+)(?P<module>[\w.]+) import ", re.MULTILINE)
-_TRITON_IMPORT = re.compile(r"^import triton.*$", re.MULTILINE)
+_OPTIONAL_IMPORT = re.compile(r"^import (triton|numba).*$", re.MULTILINE)
 AUTO_MAP = {
     "AutoConfig": "configuration_hybrid_gdn.HybridGDNConfig",
     "AutoModel": "modeling_hybrid_gdn.HybridGDNModel",
@@ -29,8 +29,8 @@ def _flattened(source: str, parts: tuple[str, ...]) -> str:
         return f"{found['indent']}from .{'_'.join(target)} import "
 
     source = _RELATIVE_IMPORT.sub(sibling_import, source)
-    # Transformers demands every package that any of the files imports outside `try`. Triton is optional.
-    return _TRITON_IMPORT.sub("try:\n    \\g<0>\nexcept ImportError:\n    raise", source)
+    # Transformers demands every package that any of the files imports outside `try`. The compilers are optional.
+    return _OPTIONAL_IMPORT.sub("try:\n    \\g<0>\nexcept ImportError:\n    raise", source)
 
 
 def write_remote_code(folder: Path) -> None:

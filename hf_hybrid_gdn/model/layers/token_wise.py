@@ -14,11 +14,10 @@ from ..ops.layout import TokenLayout, take
 from ..ops.rotation import Rope, pair_reach, rotation_table
 from ..ops.token_wise.arguments import FlatTokens
 from ..ops.token_wise.cpu_prompt import attend_by_blocks
-from ..ops.token_wise.cpu_step import Step, take_step
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, remember
 from ..ops.token_wise.settings import Settings
-from .token_wise_call import fused_documents, fused_rows, may_use_kernels, plain_weights
+from .token_wise_call import cpu_step, fused_documents, fused_rows, has_plain_weights, may_use_kernels, plain_weights
 from .token_wise_weights import TokenWiseWeights
 
 # A long sequence is taken in pieces with about this many near scores. On a CPU they then stay in its caches.
@@ -95,7 +94,7 @@ class TokenWiseMixer(TokenWiseWeights):
 
     def _piece(self, tokens: Tokens, pools: Pools, spans: Spans, settings: Settings) -> Tensor | None:
         """Remember `tokens` [S, T, ...] and, if they have queries, return their output [S, T, H, D]."""
-        codec, device = self._codec(tokens.entries), tokens.entries.device
+        codec, device = self.codec(tokens.entries), tokens.entries.device
         past = remember(tokens, pools, spans, self.writes, codec, settings)
         if tokens.query is None:
             return None
@@ -209,20 +208,19 @@ class TokenWiseMixer(TokenWiseWeights):
         return output.unflatten(0, (len(heads.value), -1)).to(heads.value.dtype)
 
     def _step_on_cpu(
-        self, tokens: Tokens, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
-    ) -> Tensor:
-        pools, seen = layer.open(settings, tokens.entries), layer.seen
-        tokens = tokens.map(lambda x: x.to(pools.window.dtype))
-        step = layout.shared((Step, *seen), lambda: Step.after(seen, settings))
+        self, heads: Heads, rope: Rope, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
+    ) -> Tensor | None:
+        """The short way for one token in each row. None where it does not apply."""
+        seen = layer.seen
+        is_step = heads.value.shape[2] == 1 and seen and settings.is_plain_step(seen)
+        if not (is_step and self._suits_cpu_forms(heads.value, settings) and has_plain_weights(self)):
+            return None
+        if (take_step := cpu_step()) is None:
+            return None
+        pools, tokens = layer.open(settings, heads.value), self.tokens(heads, rope, settings, layout)
         layer.count_tokens(1)
         self.last_backend = "chunked"
-        codec = self._codec(tokens.entries)
-        if not pools.codes.shape[1]:
-            return take_step(tokens, None, pools, step, codec, settings)[0]
-        counts = torch.tensor(settings.counts, dtype=pools.states.dtype)
-        logit, value = self.state_entry(tokens, step.position, pools.states[:, None], step.closed, counts, settings)
-        context, state_share = take_step(tokens, logit, pools, step, codec, settings)
-        return torch.addcmul(context, state_share[..., None], value)
+        return take_step(tokens, plain_weights(self, settings), pools, seen, settings).to(heads.value.dtype)
 
     @torch.compiler.disable
     def forward(
@@ -237,10 +235,8 @@ class TokenWiseMixer(TokenWiseWeights):
             if layer is not None and layer.is_settled and layout.real is None and layout.starts is None:
                 if may_use_kernels(self, heads.value):
                     return self._in_place(heads, rope, layout, layer, settings)
-                is_step = x.shape[1] == 1 and layer.seen and Step.is_plain(layer.seen, settings)
-                if is_step and self._suits_cpu_forms(heads.value, settings):
-                    tokens = self.tokens(heads, rope, settings, layout)
-                    return self._step_on_cpu(tokens, layout, layer, settings).to(heads.value.dtype)
+                if (output := self._step_on_cpu(heads, rope, layout, layer, settings)) is not None:
+                    return output
             tokens = self.tokens(heads, rope, settings)
             if layer is None:
                 output = self._batch(tokens, layout, None, [], settings)

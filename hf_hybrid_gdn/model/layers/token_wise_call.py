@@ -1,4 +1,4 @@
-"""Hands a token-wise layer's weights, tokens and cache to its Triton kernels."""
+"""Hands a token-wise layer's weights, tokens and cache to its compiled kernels."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from ..cache.token_wise import TokenWiseCacheLayer
 from ..ops.backends import may_fuse
@@ -17,6 +18,8 @@ from .hooks import is_unmodified
 from .mixer import Mixer
 from .modules import Decay, GateBias, HeadMap
 from .token_gates import HeadNet, HeadStatistics, StateBias, StateValue
+
+logger = logging.get_logger("transformers.hybrid_gdn")
 
 _READ_BY_KERNELS = {
     "statistics": HeadStatistics,
@@ -43,6 +46,18 @@ def kernels() -> Operations:
     return Operations(step, prefill)
 
 
+@functools.cache
+def cpu_step() -> Callable[..., Tensor] | None:
+    """None where Numba cannot run. A student's remote code does not demand it."""
+    try:
+        from ..ops.token_wise.cpu_step import take_step
+    # It is missing, or has nowhere to keep what it compiles.
+    except (ImportError, RuntimeError) as error:
+        logger.warning(f"Numba cannot run here ({error}), so decoding on the CPU uses its slower PyTorch form.")
+        return None
+    return take_step
+
+
 def counted_blocks(mixer: Mixer, block: int) -> int:
     """The count of closed blocks at which the state's logit stops growing. At 0 the state has no weight."""
     config = mixer.config
@@ -52,15 +67,20 @@ def counted_blocks(mixer: Mixer, block: int) -> int:
     return _NO_LIMIT if config.far_limit is None else -(-config.far_limit // block)
 
 
-def may_use_kernels(mixer: Mixer, like: Tensor) -> bool:
-    """Whether, for activations `like` these, the kernels would do all that the layer's modules do."""
+def has_plain_weights(mixer: Mixer) -> bool:
+    """Whether `plain_weights` say all that the layer's modules do."""
     parts: dict[str, Any] = mixer._modules
+    is_as_built = all(is_unmodified(parts[name], kind) for name, kind in _READ_BY_KERNELS.items())
+    return is_as_built and not mixer.config.orthogonal_share
+
+
+def may_use_kernels(mixer: Mixer, like: Tensor) -> bool:
+    """For activations `like` these."""
     return (
         may_fuse(mixer.config, like, mixer.largest_fused_head)
         and mixer.head_dim % 4 == 0  # codes are read in words of 16 bits
         and not torch.is_grad_enabled()
-        and not mixer.config.orthogonal_share
-        and all(is_unmodified(parts[name], kind) for name, kind in _READ_BY_KERNELS.items())
+        and has_plain_weights(mixer)
     )
 
 

@@ -103,6 +103,6 @@ class TokenWiseWeights(Mixer):
         value = value * statistics["entry_deviation"][:, 1, None] + statistics["entry_mean"][:, 1, None]
         return logit, value.flatten(2, 3)
 
-    def _codec(self, like: Tensor) -> Codec:
+    def codec(self, like: Tensor) -> Codec:
         statistics = self.statistics(like)
         return Codec(statistics["code_centre"], statistics["code_unit"])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from unittest import mock
 
 import pytest
@@ -87,14 +88,33 @@ def test_rows_of_unequal_length_take_a_cpus_step_together(monkeypatch):
     (teacher, model), ids, cache = student(), tiny.tokens(2, 44), None
     mask = torch.arange(44) >= torch.tensor([[0], [34]])
     positions = (mask.cumsum(1) - 1).clamp_min(0)
-    spy = mock.Mock(wraps=token_wise.take_step)
-    monkeypatch.setattr(token_wise, "take_step", spy)
+    spy = mock.Mock(wraps=token_wise.cpu_step())
+    monkeypatch.setattr(token_wise, "cpu_step", lambda: spy)
     for new in (slice(0, 43), slice(43, 44)):
         output = model(ids[:, new], mask[:, : new.stop], position_ids=positions[:, new], cache=cache)
         cache = output.cache
     expected = [oracles.logits(teacher, model, row)[:, -1:] for row in (ids[:1], ids[1:, 34:])]
     tiny.close(output.logits, torch.cat(expected))
     assert spy.call_count == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@torch.no_grad()
+def test_a_cpus_step_in_half_precision_equals_the_reference(dtype):
+    model, ids = student()[1].to(dtype), tiny.tokens(2, 44)
+    cache = model(ids[:, :-1]).cache
+    found = model(ids[:, -1:], cache=copy.deepcopy(cache)).logits
+    model.config.recurrence_backend = "reference"
+    tiny.close(found, model(ids[:, -1:], cache=cache).logits, 4 * torch.finfo(dtype).eps)
+
+
+@torch.no_grad()
+def test_a_step_needs_no_numba(monkeypatch):
+    (_, model), ids = student(), tiny.tokens(1, 44)
+    monkeypatch.setitem(sys.modules, "hf_hybrid_gdn.model.ops.token_wise.cpu_step", None)
+    monkeypatch.setattr(token_wise, "cpu_step", token_wise.cpu_step.__wrapped__)
+    assert token_wise.cpu_step() is None
+    tiny.close(model(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits, model(ids).logits[:, -1:])
 
 
 @pytest.mark.parametrize(("bits", "growth"), [(4, 0.067), (8, 0.13), (16, 0.25)])

@@ -69,12 +69,12 @@ def encode(entries: Tensor, bits: int, scale_dtype: torch.dtype) -> tuple[Tensor
     power = mixed.square().mean(-1, keepdim=True)
     middle = 2 ** (bits - 1)
     codes = (mixed / (STEPS[bits] * power.sqrt()).clamp_min(1e-12)).floor().clamp(-middle, middle - 1)
-    middles = codes + 0.5
-    overlap = (middles * mixed).mean(-1).clamp_min(1e-12)
+    levels = codes + 0.5
+    overlap = (levels * mixed).mean(-1).clamp_min(1e-12)
     # A key's product with the true key is exact, so a query that matches it scores it no lower.
     # A value's scale is that of least squares.
     key_scale = power[..., 0, 0] / overlap[..., 0]
-    value_scale = overlap[..., 1] / middles[..., 1, :].square().mean(-1)
+    value_scale = overlap[..., 1] / levels[..., 1, :].square().mean(-1)
     scales = torch.stack([key_scale, value_scale], -1).clamp_max(torch.finfo(scale_dtype).max).to(scale_dtype)
 
     codes = (codes + middle).to(torch.uint8)
@@ -84,13 +84,9 @@ def encode(entries: Tensor, bits: int, scale_dtype: torch.dtype) -> tuple[Tensor
     return low | high << 4, scales
 
 
-def levels(codes: Tensor, bits: int, size: int, dtype: torch.dtype) -> Tensor:
-    """What packed `codes` stand for, still mixed and before their scale, for heads of `size` channels."""
+def decode(codes: Tensor, scales: Tensor, bits: int, size: int, dtype: torch.dtype) -> Tensor:
+    """The reverse of `encode`, for heads of `size` channels."""
     if bits == 4:
         codes = torch.cat([codes & 15, codes >> 4], -1)[..., :size]
-    return codes.to(dtype).sub_(2 ** (bits - 1) - 0.5)
-
-
-def decode(codes: Tensor, scales: Tensor, bits: int, size: int, dtype: torch.dtype) -> Tensor:
-    """The reverse of `encode`."""
-    return (levels(codes, bits, size, dtype) * scales[..., None]) @ mixing_matrix(size, codes.device, dtype).T
+    levels = codes.to(dtype) - (2 ** (bits - 1) - 0.5)
+    return (levels * scales[..., None]) @ mixing_matrix(size, codes.device, dtype).T

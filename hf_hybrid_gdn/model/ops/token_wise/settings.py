@@ -8,11 +8,13 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 BLOCK = 128
 # A head whose share logit is this, or minus this, keeps all of its tokens or none.
 FIXED_LOGIT = 30.0
@@ -57,11 +59,15 @@ class Settings(NamedTuple):
         """How many blocks a document of so many tokens has closed."""
         return max((tokens - 1) // self.block - self.lag, 0)
 
-    def dropped(self, blocks: Tensor, counts: Tensor) -> Tensor:
+    def is_plain_step(self, seen: list[int]) -> bool:
+        """Whether no row's next token is a sink or closes a block, after `seen` tokens."""
+        return all(n >= self.sinks and self.blocks_after(n) == self.blocks_after(n + 1) for n in seen)
+
+    def dropped(self, blocks: Array, counts: Array) -> Array:
         """How many tokens of the first `blocks` blocks a head has written to its state. Sinks never are."""
         only_sinks, sinks_in_next = divmod(self.sinks, self.block)
-        of_first = (blocks > only_sinks) * (self.block - sinks_in_next - counts).clamp_min(0)
-        return of_first + (blocks - only_sinks - 1).clamp_min(0) * (self.block - counts)
+        of_first = (blocks > only_sinks) * (self.block - sinks_in_next - counts).clip(min=0)
+        return of_first + (blocks - only_sinks - 1).clip(min=0) * (self.block - counts)
 
 
 def threshold(logits: Tensor, share: Tensor | float, steps: int = 18) -> Tensor:

@@ -56,8 +56,6 @@ def read_states(query: Tensor, states: Tensor, which: Tensor, block: int) -> Ten
     length, heads = query.shape[1], states.shape[2]
     tile = min(length, block)
     tiles = in_tiles(query, tile, heads)
-    if states.shape[1] == 1:
-        return from_tiles(tiles @ states, tile, length)
     # The tokens of a tile lie in at most two blocks.
     earlier = which[:, ::tile]
     is_earlier = which == earlier.repeat_interleave(tile, 1)[:, :length]
