@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests import families, tiny
+from tests import tiny
 from tests.serve import engine
 from tests.serve.engine import TOLERANCE, greedy, prompts, running, saved_student, worst_error
 
@@ -87,7 +87,7 @@ def test_what_cannot_work_is_refused_before_any_worker_starts(options, reason, t
 def test_a_token_wise_student_is_refused_by_name(tmp_path):
     from vllm import EngineArgs
 
-    families.student(families.teacher("llama", **engine.SHAPE), **tiny.STUDENTS["tokens"]).save_pretrained(tmp_path)
+    tiny.hybrid(**tiny.STUDENTS["tokens"]).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="Serve it with `hybrid-gdn serve`"):
         EngineArgs(str(tmp_path), **engine.OPTIONS).create_engine_config()

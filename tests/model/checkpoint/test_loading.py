@@ -15,7 +15,7 @@ from tests import families, tiny
 WITHOUT_THE_PACKAGE = """
 import sys
 from pathlib import Path
-sys.modules["hf_hybrid_gdn"] = sys.modules["fla"] = None
+sys.modules["hf_hybrid_gdn"] = sys.modules["fla"] = sys.modules["numba"] = None
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForCausalLM
