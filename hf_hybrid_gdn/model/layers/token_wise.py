@@ -70,22 +70,24 @@ class TokenWiseMixer(TokenWiseWeights):
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         return slot_bytes(self.settings(self.counts(TokenLayout())), length, dtype)
 
-    def rotations(self, heads: Heads, rope: Rope, settings: Settings) -> Tensor:
-        """[B, T, 2, D // 2], in the precision of the values."""
-        batch, _, length, size = heads.value.shape
-        if rope is not None and settings.reach:
-            table = rotation_table(heads.family, rope, size, settings.reach).to(heads.value.dtype)
-        else:
-            table = heads.value.new_zeros(1, 1, 2, size // 2)
-        return table.expand(batch, length, -1, -1)
+    def rotations(self, heads: Heads, rope: Rope, settings: Settings, layout: TokenLayout) -> Tensor:
+        """[B, T, 2, D // 2], in the precision of the values. Layers with the same angles share one table."""
+        value, rope = heads.value, rope if settings.reach else None
+        batch, _, length, size = value.shape
+
+        def make() -> Tensor:
+            if rope is None:
+                return value.new_zeros(batch, length, 2, size // 2)
+            table = rotation_table(heads.family, rope, size, settings.reach).to(value.dtype)
+            return table.expand(batch, length, -1, -1).contiguous()
+
+        angles = None if rope is None else rope[0]
+        return layout.shared(("rotations", angles, value.device, value.dtype), make)
 
     def tokens(self, heads: Heads, rope: Rope, settings: Settings, layout: TokenLayout | None = None) -> Tokens:
         """[B, T, ...], in the precision of the values."""
         query, key, value = (x.transpose(1, 2).to(heads.value.dtype) for x in (heads.query, heads.key, heads.value))
-        # The layers of a call share the table, if they have the same angles.
-        angles = rope[0] if rope is not None and settings.reach else None
-        make = functools.partial(self.rotations, heads, rope, settings)
-        rotations = make() if layout is None else layout.shared((Tokens, angles, value.device, value.dtype), make)
+        rotations = self.rotations(heads, rope, settings, layout or TokenLayout())
         return Tokens(query, torch.stack([key, value], 3), rotations)
 
     def _suits_cpu_forms(self, like: Tensor, settings: Settings) -> bool:
@@ -197,11 +199,7 @@ class TokenWiseMixer(TokenWiseWeights):
         query, key, value = (
             x.transpose(1, 2).flatten(0, 1).to(dtype).contiguous() for x in (heads.query, heads.key, heads.value)
         )
-        # Layers with the same angles share one table.
-        angles = rope[0] if rope is not None and settings.reach else (None, key.device)
-        rotations = layout.shared(
-            angles, lambda: self.rotations(heads, rope, settings).flatten(0, 1).to(dtype).contiguous()
-        )
+        rotations = self.rotations(heads, rope, settings, layout).flatten(0, 1).to(dtype)
         self.last_backend = "triton"
         tokens = FlatTokens(query, key, value, rotations)
         output = fused_rows(plain_weights(self, settings), tokens, layout, layer, settings)
