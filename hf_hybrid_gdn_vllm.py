@@ -29,15 +29,19 @@ def register() -> None:
         @staticmethod
         def verify_and_update_model_config(model_config: Any) -> None:
             from hf_hybrid_gdn.serve.vllm.limits import check_student, check_version
+            from hf_hybrid_gdn.serve.vllm.teacher import adopt_teacher
 
             check_version()
-            check_student(model_config.hf_config)
+            check_student(model_config)
+            adopt_teacher(model_config)
 
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:
             from hf_hybrid_gdn.serve.vllm.limits import check_options
+            from hf_hybrid_gdn.serve.vllm.teacher import check_teacher
 
             check_options(vllm_config)
+            check_teacher(vllm_config)
 
     # Importing the package registers the real class, in place of this one.
     if "hf_hybrid_gdn" not in sys.modules:

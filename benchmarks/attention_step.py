@@ -20,8 +20,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_hybrid_gdn.model.cuda_graphs.steps import record
 from hf_hybrid_gdn.model.layers.token_wise import TokenWiseMixer
-from hf_hybrid_gdn.model.layers.token_wise_call import kernels, plain_weights
+from hf_hybrid_gdn.model.layers.token_wise_call import plain_weights
+from hf_hybrid_gdn.model.ops.streams import fork_point
 from hf_hybrid_gdn.model.ops.token_wise.arguments import FlatTokens, Sequences
+from hf_hybrid_gdn.model.ops.token_wise.kernels.step import step
 from hf_hybrid_gdn.model.ops.token_wise.pools import Pools, slot_bytes
 from hf_hybrid_gdn.model.ops.token_wise.settings import BLOCK
 from hf_hybrid_gdn.utils.capacity import device_name
@@ -70,12 +72,13 @@ def token_wise_seconds(config, layers, batch, length):
     seen = length - BLOCK - rows * BLOCK // batch
     sequences, output = Sequences(rows, seen, torch.ones_like(rows), rows), torch.empty_like(tokens.query)
 
-    def step():
+    def every_layer():
+        ready = fork_point(output)
         for weights, pools, settings in layers:
-            kernels().step(tokens, weights, pools, sequences, output, settings)
+            step(tokens, weights, pools, sequences, output, settings, ready=ready)
         seen.add_(1)
 
-    return [each / len(layers) for each in replayed_seconds(step, BLOCK)]
+    return [each / len(layers) for each in replayed_seconds(every_layer, BLOCK)]
 
 
 def flash_seconds(config, batch, length, layers=4):
@@ -83,12 +86,12 @@ def flash_seconds(config, batch, length, layers=4):
     query = noise(batch, config.num_attention_heads, 1, size)
     caches = [noise(2, batch, length, heads, size).transpose(2, 3) for _ in range(layers)]
 
-    def step():
+    def every_layer():
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             for key, value in caches:
                 F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
 
-    return statistics.median(replayed_seconds(step, 16)) / layers
+    return statistics.median(replayed_seconds(every_layer, 16)) / layers
 
 
 def measure(config, batch, length):

@@ -130,7 +130,7 @@ def _conversion_bytes(
 def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
     obstacles = {
         "Transformers and `hybrid-gdn serve`": None,
-        "vLLM": None if mixer_class(config).page_layout(config) else "its plug-in has no pages for token-wise layers",
+        "vLLM": mixer_class(config).vllm_obstacle,
         "llama.cpp, after `hybrid-gdn export` to a .gguf file": gguf_limits.obstacle(config),
         "Other engines, after `hybrid-gdn export` to a folder": qwen3_5.obstacle(config, dtype),
     }

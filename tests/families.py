@@ -78,7 +78,9 @@ def student(source, **options):
         if hasattr(block, "linear_attn"):
             tiny.scramble(block.linear_attn, index)
     if "keep_tokens" in options:
-        model.config.share_logits = [[1.0 - i, -0.5] if own else [] for i, own in enumerate(model.config.share_logits)]
+        model.config.share_logits = [
+            [1.0 - i, *[-0.5] * (len(own) - 1)] if own else [] for i, own in enumerate(model.config.share_logits)
+        ]
     return model
 
 

@@ -29,16 +29,16 @@ from .cache.layer_types import FULL, SLIDING
 from .cache.memory import fit_cache, note_call
 from .checkpoint.atomic import staged
 from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
+from .checkpoint.format_2.headwise import HeadwiseMemory
+from .checkpoint.format_2.window import WindowedGatedDeltaNet
 from .checkpoint.memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
 from .checkpoint.package import package_module
 from .configuration_hybrid_gdn import HybridGDNConfig
 from .cuda_graphs.generation import GraphGenerationMixin
 from .layers.adoption import Adopter, family_of
 from .layers.gated_delta_net import GatedDeltaNet
-from .layers.headwise import HeadwiseMemory
 from .layers.mixer import Mixer
 from .layers.token_wise import TokenWiseMixer
-from .layers.window import WindowedGatedDeltaNet
 from .ops.attention.reference import soft_capped
 from .wrapper.blocks import wire_block
 from .wrapper.masks import Masks, flash_boundaries, positions_after_pads, prepare_masks

@@ -11,8 +11,6 @@ from hf_hybrid_gdn import lora_config
 from hf_hybrid_gdn.model.ops.gated_delta_rule import dispatch
 from hf_hybrid_gdn.model.ops.gated_delta_rule.chunked import chunked_gated_delta_rule
 from hf_hybrid_gdn.model.ops.gated_delta_rule.reference import reference_gated_delta_rule
-from hf_hybrid_gdn.model.ops.layout import TokenLayout
-from hf_hybrid_gdn.model.ops.sliding import window_attention
 from tests import tiny
 from tests.gpu import batch_with, distance, generation_error, gradient_error, half_hybrid
 
@@ -32,24 +30,6 @@ def test_fla_equals_the_token_loop(width):
         errors = list(map(distance, tiny.with_gradients(dispatch.fla_gated_delta_rule, inputs), expected))
         print(f"head size {width}, log-decay {log_decay}: output, state, gradients", *(f"{e:.4f}" for e in errors))
         assert all(error < 0.02 for error in errors)
-
-
-@pytest.mark.parametrize(("width", "window"), [(64, 256), (128, 7)])
-def test_the_flash_window_equals_the_blocks_in_fp64(width, window, monkeypatch):
-    def attend(q, entries):
-        recent = torch.nn.functional.pad(entries, (0, 0, 0, 0, 0, 0, window, 0))
-        index = torch.arange(700, device="cuda").expand(2, -1)
-        return window_attention.window_attention(
-            q, recent, entries[:, None, :4], index, width**-0.5, None, TokenLayout()
-        )
-
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(2, 700, *shape, width, generator=generator).cuda().bfloat16() for shape in ((6,), (2, 2))]
-    expected = tiny.with_gradients(attend, [x.double() for x in inputs])
-    monkeypatch.delattr(window_attention, "_in_blocks")
-    errors = list(map(distance, tiny.with_gradients(attend, inputs), expected))
-    print(f"head size {width}: output, log-mass, gradients", *(f"{error:.4f}" for error in errors))
-    assert max(errors) < 0.01
 
 
 def test_chunked_equals_the_token_loop():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -20,9 +21,7 @@ if not ON_GPU:
     ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [STAND_INS, os.getenv("PYTHONPATH")]))
 # vLLM's attention takes no smaller head.
 SHAPE = {"head_dim": 32, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
-# Layers with no kept head, with two that are apart, with one, and with all.
-KEPT = [(1, 0), (1, 3), (2, 2), *((3, head) for head in range(4))]
-KINDS = {"heads": {"keep_heads": KEPT, "window": 16}, "window": {"window": 16}, "pure": {}}
+KINDS = {"tokens": {"keep_tokens": 0.4, "window": 16}, "pure": {}}
 OPTIONS = {
     "dtype": "float16" if ON_GPU else "float32",
     "max_model_len": 512,
@@ -44,11 +43,13 @@ def prepare_this_process():
         sys.path.append(STAND_INS)
 
 
-def saved_student(folder, family="llama", kind="heads", memory_only=False):
-    families.teacher(family, **SHAPE).save_pretrained(folder / "teacher")
+def saved_student(folder, family="llama", kind="tokens", memory_only=False, **teacher_options):
+    families.teacher(family, **SHAPE | teacher_options).save_pretrained(folder / "teacher")
     tiny.tokenizer().save_pretrained(folder / "teacher")
-    make = families.student if kind == "pure" else families.format_2_student
-    student = make(folder / "teacher", device="cpu", **KINDS[kind])
+    student = families.student(folder / "teacher", device="cpu", calibration=tiny.tokens(4, 64), **KINDS[kind])
+    if kind == "tokens":
+        rng = random.Random(0)
+        student.config.share_logits = [[rng.gauss(0, 2) for _ in layer] for layer in student.config.share_logits]
     student.save_pretrained(folder / "student", memory_only=memory_only)
     return student, str(folder / "student")
 

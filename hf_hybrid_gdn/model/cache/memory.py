@@ -43,14 +43,6 @@ def note_call(cache: Cache | None, length: int, layout: TokenLayout) -> None:
             layer.note_call(length, None if layout.real is None else layout.pads_back(layout.real))
 
 
-def _move_counters(layer: LinearAttentionCacheLayerMixin, device: torch.device) -> None:
-    """Transformers would copy a new layer's token counts from the host, and so wait for the device in each layer."""
-    for name in ("cumulative_length", "cumulative_length_linear"):
-        counter = getattr(layer, name, None)
-        if isinstance(counter, Tensor) and counter.is_cpu and device.type != "cpu":
-            setattr(layer, name, torch.full_like(counter, int(counter), device=device))
-
-
 class LayerMemory:
     """What one layer remembers between calls: a recurrent state, a rolling history and, with a window, its rings.
 
@@ -115,11 +107,3 @@ class LayerMemory:
     def store_rings(self, rings: list[Tensor]) -> None:
         if self.cache is not None:
             self.cache.update_recurrent_state(rings, self.layer_idx, _RINGS)
-
-    def start(self, state: Tensor, rings: Tensor) -> None:
-        """Begin with these, and hold the tensors that kernels may then change in place."""
-        if self.cache is not None:
-            _move_counters(self.cache.layers[self.layer_idx], state.device)
-            state = self.cache.update_recurrent_state(state, self.layer_idx)
-            rings = self.cache.update_recurrent_state(rings, self.layer_idx, _RINGS)
-        self.state, self.rings = state, rings

@@ -13,8 +13,8 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..cache.layer_types import FULL, HYBRID, LINEAR
-from ..cache.memory import LayerMemory, fit_cache
-from ..cache.token_wise import TokenWiseCacheLayer, token_wise_layers
+from ..cache.memory import fit_cache
+from ..cache.token_wise import TokenWiseCacheLayer
 from ..layers.hooks import Keywords
 from ..wrapper.masks import REAL_LENGTH
 from .steps import can_replay, record
@@ -31,32 +31,18 @@ class _Recording:
     def __init__(self, model: PreTrainedModel, size: int) -> None:
         self.ids = torch.zeros(1, size, dtype=torch.long, device=model.device)
         self.length = torch.full((1,), size - 1, device=model.device)
-        self.layer_types = model.config.layer_types
 
     def run(self, model: PreTrainedModel) -> None:
         self.cache = DynamicCache(config=model.config)
         masks = {FULL: None, REAL_LENGTH: self.length}
         self.logits = model(self.ids, masks, cache=self.cache, use_cache=True, logits_to_keep=self.length - 1).logits
 
-    def skipped_the_pads(self) -> bool:
-        """Whether the last run did. A layer that cannot use the kernels takes pads for tokens."""
-        if token_wise_layers(self.cache):  # `can_replay` has seen to it that these use their kernels
-            return True
-        converted = (index for index, kind in enumerate(self.layer_types) if kind != FULL)
-        return all(self.cache.get_conv_state(index).flatten().equal(self.length) for index in converted)
-
     def copy_to(self, cache: Cache, length: int) -> None:
-        for index, kind in enumerate(self.layer_types):
-            if isinstance(cache.layers[index], TokenWiseCacheLayer):
-                cache.layers[index].copy_from(self.cache.layers[index], length)
-            elif kind in (LINEAR, HYBRID):
-                recorded, memory = LayerMemory(self.cache, index), LayerMemory(cache, index)
-                assert recorded.state is not None and recorded.rings is not None
-                memory.start(recorded.state, recorded.rings)
-                memory.append(1, self.length.expand(1, length, 1))
-            if kind in (FULL, HYBRID):
-                layer = self.cache.layers[index]
-                cache.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)
+        for index, recorded in enumerate(self.cache.layers):
+            if isinstance(recorded, TokenWiseCacheLayer):
+                cache.layers[index].copy_from(recorded, length)
+            else:
+                cache.update(recorded.keys[:, :, :length], recorded.values[:, :, :length], index)
 
 
 def _fingerprint(model: PreTrainedModel) -> list[object]:
@@ -97,9 +83,7 @@ class _Graphs:
         recording = _Recording(model, size)
         # Kernels cannot be compiled while a graph is recorded.
         recording.run(model)
-        self.is_usable = recording.skipped_the_pads()
-        if self.is_usable:
-            self.recorded[size] = record(lambda: recording.run(model), model.device, self.pool), recording
+        self.recorded[size] = record(lambda: recording.run(model), model.device, self.pool), recording
 
 
 # Beside the model and not in it, so that it can still be copied and pickled.
@@ -117,7 +101,7 @@ def _can_replay_prompt(model: PreTrainedModel, ids: Tensor, arguments: Keywords)
     config, (rows, length) = model.config, ids.shape
     if not ids.is_cuda or rows != 1 or not 1 < length <= _LONGEST or torch.is_autocast_enabled():
         return False
-    needs_exact_length = LINEAR in config.layer_types and not model.mixer_class.skips_trailing_pads
+    needs_exact_length = bool({LINEAR, HYBRID} & set(config.layer_types)) and not model.mixer_class.skips_trailing_pads
     # Adapters are switched without any trace in the fingerprint.
     if needs_exact_length or hasattr(model, "peft_config"):
         return False

@@ -14,7 +14,7 @@ from ..ops.gated_delta_rule.fla_kernels import fla_convolution, has_fla
 from ..ops.layout import TokenLayout
 from ..ops.precision import upcast
 from .hooks import is_unmodified
-from .mixer import PageLayout, ProjectedGates, Role
+from .mixer import ProjectedGates, Role
 from .modules import Decay, GatedRMSNorm, TrainedInFull
 
 
@@ -67,15 +67,12 @@ class GatedDeltaNet(ProjectedGates):
         return cls(config, layer_idx)
 
     @staticmethod
-    def page_layout(config: PreTrainedConfig) -> PageLayout:
-        heads, size = config.num_attention_heads, config.head_dim
-        return PageLayout(config.num_key_value_heads, (heads, size, size), (3 * heads * size, config.conv_kernel_size))
-
-    def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return histories[:, 0], [states[:, 0]]
+    def history_shape(config: PreTrainedConfig) -> tuple[int, int]:
+        """Of what the convolution remembers of one sequence."""
+        return 3 * config.num_attention_heads * config.head_dim, config.conv_kernel_size
 
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
-        return super().cache_bytes(length, dtype) + dtype.itemsize * math.prod(self.page_layout(self.config).history)
+        return super().cache_bytes(length, dtype) + dtype.itemsize * math.prod(self.history_shape(self.config))
 
     def _convolve(self, x: Tensor, layout: TokenLayout, memory: LayerMemory) -> list[Tensor]:
         """q, k and v, each [B, T, H * D], after the convolution and SiLU."""

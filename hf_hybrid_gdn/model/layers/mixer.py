@@ -1,7 +1,7 @@
 """What every kind of GDN layer shares: the decay, the recurrence, and the roles of the parameters."""
 
 import enum
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -34,17 +34,6 @@ class Role(enum.Enum):
     STANDARD_VECTOR = enum.auto()
 
 
-class PageLayout(NamedTuple):
-    """How an engine's pages hold a layer: one page for each sequence and each run of `heads` key-value heads.
-
-    `history` is the shape of what is kept beside the state, in the precision of the activations.
-    """
-
-    heads: int
-    state: tuple[int, ...]
-    history: tuple[int, ...]
-
-
 class Mixer(nn.Module):
     """What stands in for a layer's attention: a recurrence with `heads` states, and a subclass's `decay_bias`.
 
@@ -62,6 +51,7 @@ class Mixer(nn.Module):
         tunes_kernels: Whether its kernels take minutes to tune themselves on first use.
         rounds_rotated_keys: Whether its result depends on where a document starts, and not only on distances.
         cache_layer: Makes its layer of a cache from the one that Transformers has made.
+        vllm_obstacle: Why the vLLM plug-in does not serve it, or None.
         heads_vary: Whether the student's layers have different counts of `heads`.
         projection_freedom: How far the projections may move from the teacher's, as a share of the usual rate.
         roles: The role of each parameter, by its name. A subclass adds its own.
@@ -77,6 +67,7 @@ class Mixer(nn.Module):
     tunes_kernels = True
     rounds_rotated_keys = False
     cache_layer = staticmethod(recurrent_layer)
+    vllm_obstacle: str | None = None
     heads_vary = False
     projection_freedom = 1.0
 
@@ -99,18 +90,9 @@ class Mixer(nn.Module):
         """A row of up to this many tokens is read as the teacher reads it, and gives the mixers no gradient."""
         return 0
 
-    @staticmethod
-    def page_layout(config: PreTrainedConfig) -> PageLayout | None:
-        """None if no engine serves it."""
-        return None
-
     def is_recordable(self, like: Tensor) -> bool:
         """Whether a step with activations `like` these is the same kernels every time, which a CUDA graph can hold."""
         return True
-
-    def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Views of pages [B, pages, ...] as a cache layer's history and states, after `seen` [B] tokens."""
-        raise NotImplementedError
 
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         """What the layer holds for one sequence, with activations of `dtype`. The state is fp32."""

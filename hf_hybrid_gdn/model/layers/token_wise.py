@@ -14,6 +14,7 @@ from ..ops.layout import TokenLayout, take
 from ..ops.rotation import Rope, pair_reach, rotation_table
 from ..ops.token_wise.arguments import FlatTokens
 from ..ops.token_wise.cpu_prompt import attend_by_blocks
+from ..ops.token_wise.paging import Lender
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, remember
 from ..ops.token_wise.settings import Settings
@@ -132,6 +133,17 @@ class TokenWiseMixer(TokenWiseWeights):
             if output is not None and mixed is not None:
                 is_token = steps < lengths[:, None]
                 output[index[is_token]] = mixed[is_token]
+
+    def on_pages(self, tokens: Tokens, lender: Lender, seen: int) -> Tensor:
+        """The output [T, H, D] for the `tokens` [T, ...] of one sequence in an engine's pages."""
+        assert tokens.query is not None
+        output, start = torch.empty_like(tokens.query), 0
+        for length in lender.pieces(len(output)):
+            spans = Spans(*torch.tensor([[0], [seen + start], [length]]))
+            with lender.dense(seen + start, length) as pools:
+                self._documents(tokens, torch.tensor([start]), pools, spans, lender.settings, output)
+            start += length
+        return output
 
     def _batch(
         self, tokens: Tokens, layout: TokenLayout, pools: Pools | None, seen: list[int], settings: Settings

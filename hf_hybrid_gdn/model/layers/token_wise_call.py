@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.utils import logging
 
 from ..cache.token_wise import TokenWiseCacheLayer
 from ..ops.backends import may_fuse
 from ..ops.layout import TokenLayout
+from ..ops.streams import fork_point
 from ..ops.token_wise.arguments import FlatTokens, Net, ReadWeights, Sequences, Weights, WriteWeights
 from ..ops.token_wise.pools import Pools, Spans, Tokens
 from ..ops.token_wise.settings import Settings
@@ -31,19 +33,6 @@ _READ_BY_KERNELS = {
     **dict.fromkeys(("q_map", "k_map", "v_map"), HeadMap),
 }
 _NO_LIMIT = 2**22
-
-
-class Operations(NamedTuple):
-    step: Callable[..., None]
-    prefill: Callable[..., None]
-
-
-@functools.cache
-def kernels() -> Operations:
-    from ..ops.token_wise.kernels.prefill import prefill
-    from ..ops.token_wise.kernels.step import step
-
-    return Operations(step, prefill)
 
 
 @functools.cache
@@ -74,14 +63,14 @@ def has_plain_weights(mixer: Mixer) -> bool:
     return is_as_built and not mixer.config.orthogonal_share
 
 
+def suits_kernels(config: PreTrainedConfig, like: Tensor, largest_head: int) -> bool:
+    """Whether a student's heads do, with activations `like` these. Codes are read in words of 16 bits."""
+    return may_fuse(config, like, largest_head) and config.head_dim % 4 == 0 and not config.orthogonal_share
+
+
 def may_use_kernels(mixer: Mixer, like: Tensor) -> bool:
-    """For activations `like` these."""
-    return (
-        may_fuse(mixer.config, like, mixer.largest_fused_head)
-        and mixer.head_dim % 4 == 0  # codes are read in words of 16 bits
-        and not torch.is_grad_enabled()
-        and has_plain_weights(mixer)
-    )
+    suits = suits_kernels(mixer.config, like, mixer.largest_fused_head)
+    return suits and not torch.is_grad_enabled() and has_plain_weights(mixer)
 
 
 def plain_weights(mixer: Mixer, settings: Settings) -> Weights:
@@ -127,12 +116,14 @@ def fused_documents(
     output: Tensor | None,
 ) -> None:
     """Take the documents that begin at `starts` among `tokens` [N, ...], and fill their rows of `output`."""
+    from ..ops.token_wise.kernels.prefill import prefill
+
     query = None if tokens.query is None else tokens.query.contiguous()
     key, value = (x.contiguous() for x in tokens.entries.unbind(2))
     flat = FlatTokens(query, key, value, tokens.rotations.contiguous())
     sequences = Sequences(*(x.to(key.device) for x in (*spans, starts)))
     pools.make_room(settings.blocks_after(int((spans.seen + spans.lengths).max())))
-    kernels().prefill(flat, weights, pools, sequences, int(spans.lengths.max()), output, settings)
+    prefill(flat, weights, pools, sequences, int(spans.lengths.max()), output, settings)
 
 
 def _rows_as_sequences(seen: list[int], length: int, layout: TokenLayout, device: torch.device) -> Sequences:
@@ -151,6 +142,9 @@ def fused_rows(
     weights: Weights, tokens: FlatTokens, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
 ) -> Tensor:
     """The output [N, H, D] for rows that all go on in the open cache `layer`. Nothing here waits for the device."""
+    from ..ops.token_wise.kernels.prefill import prefill
+    from ..ops.token_wise.kernels.step import step
+
     assert tokens.query is not None and layer.pools is not None
     seen, device = layer.seen, tokens.key.device
     length = len(tokens.key) // len(seen)
@@ -159,7 +153,8 @@ def fused_rows(
     # A pad's output is hidden by a weight of zero, which would not hide a NaN.
     output = torch.empty_like(tokens.query) if layout.real_length is None else torch.zeros_like(tokens.query)
     if length == 1:
-        kernels().step(tokens, weights, layer.pools, sequences, output, settings)
+        ready = layout.shared(("ready", sequences), lambda: fork_point(output))
+        step(tokens, weights, layer.pools, sequences, output, settings, ready=ready)
     else:
-        kernels().prefill(tokens, weights, layer.pools, sequences, length, output, settings)
+        prefill(tokens, weights, layer.pools, sequences, length, output, settings)
     return output

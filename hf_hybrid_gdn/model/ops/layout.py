@@ -112,18 +112,6 @@ class TokenLayout:
 
         return self.shared(("documents", batch, length), find)
 
-    def segments(self, batch: int, length: int, device: torch.device) -> Tensor:
-        """As `boundaries`, but always, and with each row's pads as one more document."""
-        if self.real is None and self.starts is None:
-            return torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device)
-
-        def find() -> Tensor:
-            is_first = self.token_index(torch.zeros(batch, 1, dtype=torch.long, device=device), length) == 0
-            is_first[:, 0] = True
-            return torch.nn.functional.pad(is_first.flatten().nonzero()[:, 0], (0, 1), value=batch * length).int()
-
-        return self.shared("segments", find)
-
     def pads_first(self, x: Tensor) -> Tensor:
         """Reorder `x` [B, T, C], with zeros for the pads."""
         if self.order is None or self.real is None:

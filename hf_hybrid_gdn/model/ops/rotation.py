@@ -17,16 +17,12 @@ from .precision import upcast
 Rope: TypeAlias = tuple[Tensor, Tensor] | None
 
 
-def turn_back(family: ModuleType, states: Tensor, rope: tuple[Tensor, Tensor], may_stretch: bool = True) -> Tensor:
-    """`states` [B, H, T, D] as they were before RoPE, turned back by the function that turned them.
-
-    YaRN and LongRoPE stretch as they turn. For a kind that does not, `may_stretch=False` saves a few kernels.
-    """
+def turn_back(family: ModuleType, states: Tensor, rope: tuple[Tensor, Tensor]) -> Tensor:
+    """`states` [B, H, T, D] as they were before RoPE, turned back by the function that turned them."""
     cos, sin = rope
-    if may_stretch:
-        stretch = cos.square() + sin.square()
-        cos, sin = cos / stretch, sin / stretch
-    return family.apply_rotary_pos_emb(states, states[:, :0], cos, -sin)[0]
+    # YaRN and LongRoPE stretch as they turn.
+    stretch = cos.square() + sin.square()
+    return family.apply_rotary_pos_emb(states, states[:, :0], cos / stretch, -sin / stretch)[0]
 
 
 def leads_pair(head_dim: int, reach: int, device: torch.device | str) -> Tensor:
@@ -52,17 +48,6 @@ def pair_reach(family: ModuleType, head_dim: int, rope_width: int) -> int | None
     if reach == 0 or (mixed & (channels[partners(head_dim, reach, "cpu")] == 0)).any():
         return None
     return reach
-
-
-def unrotation(
-    family: ModuleType, rope: tuple[Tensor, Tensor], head_dim: int, reach: int, may_stretch: bool = True
-) -> Tensor:
-    """[B or 1, T, 2, D]: each token's factors `own` and `other`."""
-    cos = rope[0]
-    leads = leads_pair(head_dim, reach, cos.device)
-    probes = torch.stack([leads, ~leads]).to(cos.dtype)[:, None].expand(len(cos), 2, cos.shape[1], head_dim)
-    turned = turn_back(family, probes, rope, may_stretch).transpose(1, 2)
-    return torch.where(leads, turned, turned.flip(2)).contiguous()
 
 
 def rotation_table(family: ModuleType, rope: tuple[Tensor, Tensor], head_dim: int, reach: int) -> Tensor:

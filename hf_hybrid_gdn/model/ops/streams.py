@@ -8,25 +8,29 @@ from torch import Tensor
 
 
 @functools.cache
-def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+def side_stream(device: torch.device, purpose: str, priority: int = 0) -> torch.cuda.Stream:
     """One stream for each purpose, since each new stream costs cuBLAS a workspace."""
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority)
 
 
-def fork_point(x: Tensor) -> torch.cuda.Event | None:
-    """Marks where a CUDA graph that is being recorded may fork. Outside one, a second stream would cost host time."""
-    if not x.is_cuda or torch.compiler.is_compiling() or not torch.cuda.is_current_stream_capturing():
+def fork_point(x: Tensor, only_in_graphs: bool = True) -> torch.cuda.Event | None:
+    """Marks where work may branch off. Outside a CUDA graph that costs host time, which only long work repays."""
+    if not x.is_cuda or (only_in_graphs and not torch.cuda.is_current_stream_capturing()):
         return None
     return torch.cuda.current_stream(x.device).record_event()
 
 
-def run_from(fork: torch.cuda.Event | None, device: torch.device, work: Callable[[], Tensor]) -> Tensor:
-    """Do `work`, on the device beside whatever has been launched since `fork`."""
+def branch(fork: torch.cuda.Event | None, purpose: str, work: Callable[[], object]) -> Callable[[], None]:
+    """Do `work` beside whatever follows `fork`, and return the function that makes the current stream wait for it.
+
+    What `work` writes must have been allocated before `fork`, or by `work` itself. With no `fork` it is done in line.
+    """
     if fork is None:
-        return work()
-    branch = side_stream(device, "branch")
-    branch.wait_event(fork)
-    with torch.cuda.stream(branch):
-        result = work()
-    torch.cuda.current_stream(device).wait_stream(branch)
-    return result
+        work()
+        return lambda: None
+    # A branch is a few programs with a long wait, which should not also queue behind a large grid.
+    stream = side_stream(fork.device, purpose, priority=-1)
+    stream.wait_event(fork)
+    with torch.cuda.stream(stream):
+        work()
+    return functools.partial(torch.cuda.current_stream(fork.device).wait_event, stream.record_event())

@@ -1,73 +1,184 @@
-"""What a step's GDN layers need to know about its sequences."""
+"""What a step's converted layers need to know about its sequences."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.v1.attention.backends.linear_attn import LinearAttentionBackend, LinearAttentionMetadataBuilder
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+)
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
+from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ...model.ops.layout import TokenLayout
-from ...model.ops.sliding.reference import Spans
+from ...model.layers.token_wise import TokenWiseMixer
+from ...model.layers.token_wise_call import suits_kernels
+from ...model.ops.token_wise.arguments import Sequences
 
-# A row that only pads a CUDA graph's batch. It stays negative whatever offset is added to it.
-NO_BLOCK = -(2**31)
+# A call's working memory is for its count of sequences times the longest. That may be this many of vLLM's steps.
+PADDED_STEPS = 2
 
 
-@dataclass
-class Batch:
-    """The sequences with a single token come first, and are called decodes. The rest are prefills.
+class Call(NamedTuple):
+    """Sequences that the kernels take together.
 
     Attributes:
-        blocks: [sequences], the block of each one's state, or `NO_BLOCK`.
-        seen: [sequences], how many tokens each has had before.
-        decodes: How many are decodes.
-        bounds: Where each prefill starts among the step's tokens, and where the last ends.
-        spans: The prefills, for the kernels; None if there are none.
-        layout: Holds what the step's layers share.
+        sequences: One that only pads a CUDA graph's batch has the length 0.
+        rows, columns: Each one's row in vLLM's block tables, and the column of its open page.
+        spans: For prefills, each one's tokens again, on the host. The longest is the first.
+        context: None has had more tokens by the end.
     """
 
-    blocks: Tensor
-    seen: Tensor
-    decodes: int
-    bounds: list[int]
-    spans: Spans | None
-    layout: TokenLayout = field(default_factory=TokenLayout)
+    sequences: Sequences
+    rows: Tensor
+    columns: Tensor
+    spans: list[slice]
+    context: int
 
 
-class BatchBuilder(LinearAttentionMetadataBuilder):
+class Batch(NamedTuple):
+    """`decodes` has a sequence for each of the first tokens, drafts included. The other requests are in `prefills`."""
+
+    decodes: Call | None
+    prefills: list[Call]
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.prefills if self.decodes is None else [self.decodes, *self.prefills]
+
+
+def prefill_groups(
+    lengths: dict[int, int], contexts: list[int], most_tokens: int, most_context: int
+) -> list[list[int]]:
+    """The rows with these `lengths`, in few groups whose count times their longest stays within each limit."""
+    groups: list[list[int]] = []
+    for row in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        for group in groups:
+            count, context = len(group) + 1, max(contexts[each] for each in (*group, row))
+            if count * lengths[group[0]] <= most_tokens and count * context <= most_context:
+                group.append(row)
+                break
+        else:
+            groups.append([row])
+    return groups
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    """vLLM has one for each group of open caches. All but the first only look up their own pages."""
+
+    supports_update_block_table = True
+
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+        self, spec: KVCacheSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        graph_rows = vllm_config.compilation_config.max_cudagraph_capture_size or 0
-        rows = max(vllm_config.scheduler_config.max_num_seqs, graph_rows)
+        super().__init__(spec, layer_names, vllm_config, device)
+        self.reorder_batch_threshold = 1 + vllm_config.num_speculative_tokens
+        most = vllm_config.scheduler_config.max_num_seqs * self.reorder_batch_threshold
+        most = max(most, vllm_config.compilation_config.max_cudagraph_capture_size or 0)
+        self.numbers = torch.arange(most, device=device)
         # A CUDA graph reads the addresses that it was recorded with.
-        self.blocks = torch.zeros(rows, dtype=torch.long, device=device)
-        self.seen = torch.zeros(rows, dtype=torch.long, device=device)
+        self.slots, self.seen, self.lengths, self.rows = (torch.zeros_like(self.numbers) for _ in range(4))
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
-        stock = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        rows, decodes = stock.num_decodes + stock.num_prefills, stock.num_decodes
-        starts, counts = stock.query_start_loc[:rows], stock.query_start_loc[: rows + 1].diff()
-        block_ids = stock.state_indices_tensor[:rows]
-        # Block 0 is vLLM's null block, which the attention layers share.
-        blocks = self.blocks[:rows].copy_(block_ids.where((counts > 0) & (block_ids > 0), NO_BLOCK))
-        seen = self.seen[:rows].copy_(stock.seq_lens[:rows] - counts)
-        if not stock.num_prefills:
-            return Batch(blocks, seen, decodes, [], None)
-        # Copies, since Triton compiles a kernel anew for a slice that is not aligned.
-        spans = Spans(starts[decodes:].clone(), starts[decodes:] + counts[decodes:], seen[decodes:].clone())
-        bounds = common_attn_metadata.query_start_loc_cpu[decodes : rows + 1].tolist()
-        return Batch(blocks, seen, decodes, bounds, spans)
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec) -> AttentionCGSupport:
+        config, model = vllm_config.model_config.hf_config, vllm_config.model_config
+        like = torch.empty(0, dtype=model.dtype, device=vllm_config.device_config.device)
+        # In PyTorch, a token-wise layer waits for the device.
+        if config.share_logits is not None and not suits_kernels(config, like, TokenWiseMixer.largest_fused_head):
+            return AttentionCGSupport.NEVER
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    def _columns(self, totals: Tensor) -> Tensor:
+        """A sequence's open page is that of its last token. Without prefix caching, its one block covers them all."""
+        return (totals - 1).clamp_min(0) // self.kv_cache_spec.block_size
+
+    def _decodes(self, step: CommonAttentionMetadata, count: int) -> Call:
+        tokens, ends = self.numbers[:count], step.query_start_loc[1 : step.num_reqs + 1].long()
+        rows = self.rows[:count].copy_(torch.searchsorted(ends, tokens, right=True).clamp_max(step.num_reqs - 1))
+        totals, left = step.seq_lens[rows].long(), ends[rows] - tokens
+        lengths = self.lengths[:count].copy_((left > 0) & (totals >= left))
+        seen = torch.mul(totals - left, lengths, out=self.seen[:count])
+        return Call(
+            Sequences(self.slots[:count], seen, lengths, tokens), rows, self._columns(totals), [], step.max_seq_len
+        )
+
+    def _prefills(self, step: CommonAttentionMetadata, first_row: int) -> list[Call]:
+        bounds, contexts = step.query_start_loc_cpu.tolist(), step.seq_lens_cpu_upper_bound.tolist()
+        counts = [end - start for start, end in itertools.pairwise(bounds)]
+        lengths = {row: counts[row] for row in range(first_row, step.num_reqs) if counts[row]}
+        most_tokens = PADDED_STEPS * self.vllm_config.scheduler_config.max_num_batched_tokens
+        calls = []
+        for group in prefill_groups(lengths, contexts, most_tokens, self.vllm_config.model_config.max_model_len):
+            # Each by itself, since Triton compiles a kernel anew for a slice that is not aligned.
+            parts = group, [lengths[row] for row in group], [bounds[row] for row in group]
+            rows, own_lengths, starts = (torch.tensor(part).to(self.device, non_blocking=True) for part in parts)
+            totals = step.seq_lens[rows].long()
+            sequences = Sequences(torch.empty_like(rows), totals - own_lengths, own_lengths, starts)
+            spans = [slice(bounds[row], bounds[row + 1]) for row in group]
+            calls.append(Call(sequences, rows, self._columns(totals), spans, max(contexts[row] for row in group)))
+        return calls
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Batch:
+        step = common_attn_metadata
+        decodes, prefills, decode_tokens, _ = split_decodes_and_prefills(step, self.reorder_batch_threshold)
+        batch = Batch(
+            self._decodes(step, decode_tokens) if decode_tokens else None,
+            self._prefills(step, decodes) if prefills else [],
+        )
+        return self.update_block_table(batch, step.block_table_tensor, step.slot_mapping)
+
+    def update_block_table(self, metadata: Batch, blk_table: Tensor, slot_mapping: Tensor) -> Batch:
+        def with_slots(call: Call, slots: Tensor) -> Call:
+            slots = slots[: len(call.rows)].copy_(blk_table[call.rows, call.columns])
+            return call._replace(sequences=call.sequences._replace(slots=slots))
+
+        decodes = None if metadata.decodes is None else with_slots(metadata.decodes, self.slots)
+        return Batch(decodes, [with_slots(call, torch.empty_like(call.rows)) for call in metadata.prefills])
 
 
-class BatchBackend(LinearAttentionBackend):
+class TableBuilder(AttentionMetadataBuilder):
+    """The closed caches need only their block table, which vLLM keeps at one address."""
+
+    def __init__(
+        self, spec: KVCacheSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        super().__init__(spec, layer_names, vllm_config, device)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec) -> AttentionCGSupport:
+        return AttentionCGSupport.ALWAYS
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Tensor:
+        return common_attn_metadata.block_table_tensor
+
+
+class BatchBackend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
-        return "HYBRID_GDN"
+        return "HYBRID_GDN_OPEN"
 
     @staticmethod
     def get_builder_cls() -> type[BatchBuilder]:
         return BatchBuilder
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True
+
+
+class TableBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "HYBRID_GDN_CLOSED"
+
+    @staticmethod
+    def get_builder_cls() -> type[TableBuilder]:
+        return TableBuilder

@@ -1,117 +1,159 @@
-"""How a student's memory is laid out in vLLM's pages.
-
-vLLM gives every cache pages of one size. Layers with uneven counts of heads would waste most of them, so a student
-with a window declares one cache for each key-value head: keys and values if the head is kept, and else a ring and a
-state. A pure student's layers are all alike, and have one cache each.
-"""
+"""Declares a student's memory to vLLM, as `page_plan` describes."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed.utils import get_pp_indices
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.core.kv_cache_planning import KVCacheGroup, unify_kv_cache_spec_page_size
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
 from ...model import HybridGDNConfig
-from ...model.layers.mixer import PageLayout
-from ...model.modeling_hybrid_gdn import mixer_class
-from ...model.ops.sliding.reference import Pools
-from .batch import BatchBackend
+from ...model.cache.layer_types import FULL, LINEAR, SLIDING
+from ...model.layers.gated_delta_net import GatedDeltaNet
+from ...model.ops.token_wise.paging import ALIGNMENT, PageFormat
+from ...model.ops.token_wise.settings import Settings
+from .batch import BatchBackend, TableBackend
+from .page_plan import Attention, Needs, PagePlan, choose_plan
+from .sharding import Shard, balanced_shards
 
-# Each group of caches costs the scheduler time in every step.
-_MOST_GROUPS = 16
-
-
-def page_layout(config: HybridGDNConfig) -> PageLayout:
-    layout = mixer_class(config).page_layout(config)
-    assert layout is not None, "`limits` refuses such a student"
-    return layout
+# Pages are fitted to sequences of this length. `--max-model-len` would not do, since vLLM may change it afterwards.
+_USUAL_LENGTH = 32768
 
 
-def state_shapes(config: HybridGDNConfig) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A page's two parts."""
-    layout = page_layout(config)
-    return layout.state, layout.history
+def stage_counts(config: HybridGDNConfig, layers: range) -> dict[int, tuple[int, ...]]:
+    """`Settings.counts` for each of those layers that is token-wise."""
+    counts = config.kept_counts() if config.share_logits else []
+    return {layer: own for layer, own in enumerate(counts) if own and layer in layers}
 
 
-def block_size(config: HybridGDNConfig, layer_bytes_a_token: int, state_bytes: int, alignment: int) -> int:
-    """The fewest tokens whose keys and values fill a page that a state fits in."""
-    bytes_a_token = layer_bytes_a_token * page_layout(config).heads // config.num_key_value_heads
-    return alignment * math.ceil(state_bytes / (alignment * bytes_a_token))
+def page_format(vllm_config: VllmConfig, counts: tuple[int, ...], shard: Shard, tokens: int) -> PageFormat:
+    config, own = vllm_config.model_config.hf_config, counts[shard.heads(len(counts))]
+    settings = Settings(config.head_dim, config.window, config.window_sinks, config.cache_bits, own)
+    return PageFormat(settings, vllm_config.model_config.dtype, tokens, vllm_config.num_speculative_tokens)
 
 
-def cache_groups(layer_configs: dict[str, Any]) -> list[Any]:
-    """Groups of alike caches that share a block table.
+def open_bytes(vllm_config: VllmConfig) -> int:
+    """Of one layer on one rank. A pure layer has its state, and behind it the convolution's history."""
+    config, dtype = vllm_config.model_config.hf_config, vllm_config.model_config.dtype
+    if config.share_logits is None:
+        history = math.prod(GatedDeltaNet.history_shape(config))
+        return 4 * config.num_attention_heads * config.head_dim**2 + dtype.itemsize * history
+    shard = Shard(0, vllm_config.parallel_config.tensor_parallel_size)
+    return page_format(vllm_config, (0,) * config.num_key_value_heads, shard, 1).open_bytes
 
-    vLLM pads each group to the largest. So the caches that grow with the text set the size, and it is the states,
-    whose cost is fixed, that may be padded.
-    """
-    configs = unify_kv_cache_spec_page_size(layer_configs)
-    kinds: dict[Any, list[str]] = {}
+
+def _attention_needs(vllm_config: VllmConfig, layer_types: list[str], length: int) -> list[Attention]:
+    model, drafting = vllm_config.model_config, vllm_config.speculative_config
+    token_bytes = 2 * model.get_num_kv_heads(vllm_config.parallel_config) * model.get_head_size() * model.dtype.itemsize
+    reaches = {FULL: length, SLIDING: model.hf_config.sliding_window}
+    needs = [Attention(layer_types.count(kind), token_bytes, reaches[kind]) for kind in reaches if kind in layer_types]
+    # Drafts from n-grams name the student itself as their model.
+    if drafting is not None and (draft := drafting.draft_model_config) not in (None, model):
+        heads = draft.get_num_kv_heads(drafting.draft_parallel_config)
+        token_bytes = 2 * heads * draft.get_head_size() * model.dtype.itemsize
+        needs.append(Attention(draft.get_total_num_hidden_layers(), token_bytes, length))
+    return needs
+
+
+def page_plan(vllm_config: VllmConfig) -> PagePlan:
+    """The same in every process. It is made for the first rank, and the others differ little."""
+    config, parallel = vllm_config.model_config.hf_config, vllm_config.parallel_config
+    first, end = get_pp_indices(config.num_hidden_layers, 0, parallel.pipeline_parallel_size)
+    layer_types, counts = config.layer_types[first:end], stage_counts(config, range(first, end))
+    shards = balanced_shards(counts, parallel.tensor_parallel_size)[0]
+    formats = {layer: page_format(vllm_config, counts[layer], shards[layer], 1) for layer in counts}
+    length = min(config.max_position_embeddings, _USUAL_LENGTH)
+    needs = Needs(
+        length=length,
+        open_layers=layer_types.count(LINEAR),
+        open_bytes=open_bytes(vllm_config),
+        closed_bytes={layer: each.closed_bytes for layer, each in formats.items()},
+        block=max((each.settings.block for each in formats.values()), default=1),
+        attention=_attention_needs(vllm_config, layer_types, length),
+    )
+    return choose_plan(needs)
+
+
+def cache_groups(vllm_config: VllmConfig, configs: dict[str, KVCacheLayerConfig]) -> list[KVCacheGroup]:
+    """Groups of alike caches, with pages of one size."""
+    plan, stages = page_plan(vllm_config), vllm_config.parallel_config.pipeline_parallel_size
+    specs = {}
     for name, config in configs.items():
-        kinds.setdefault((config.manager_cls, config.spec), []).append(name)
-    growing = [len(names) for (manager, _), names in kinds.items() if manager.__name__ == "FullAttentionManager"]
-    size = max(*growing, math.ceil(len(configs) / _MOST_GROUPS), 1)
+        specs[name] = replace(config.spec, page_size_padded=None)
+        if isinstance(config.spec, AttentionSpec) and not name.startswith(ClosedCache.PREFIX):
+            specs[name] = specs[name].copy_with_new_block_size(plan.attention_tokens)
+    page_bytes = ALIGNMENT * math.ceil(max(spec.page_size_bytes for spec in specs.values()) / ALIGNMENT)
 
+    kinds: dict[object, dict[str, KVCacheLayerConfig]] = {}
+    for name, config in configs.items():
+        kind = name.startswith(ClosedCache.PREFIX) or (config.manager_config, specs[name], config.is_draft)
+        kinds.setdefault(kind, {})[name] = replace(config, spec=replace(specs[name], page_size_padded=page_bytes))
     groups = []
-    for names in kinds.values():
-        count = math.ceil(len(names) / size)
+    for alike in kinds.values():
+        members, count = list(alike.items()), math.ceil(len(alike) / (plan.pages * stages))
         # In turn, so that each stage of a pipeline holds an even share of each group.
-        groups += [KVCacheGroup.from_layers({name: configs[name] for name in names[i::count]}) for i in range(count)]
+        groups += [KVCacheGroup.from_layers(dict(members[first::count])) for first in range(count)]
     return groups
 
 
-class StateCache(nn.Module, MambaBase):
-    """Asks vLLM for one page of `state_shapes` for each sequence. vLLM then sets `kv_cache` to its two parts."""
+class OpenCache(nn.Module, MambaBase):
+    """One page of bytes for each sequence. For prefix caching, vLLM copies it at the end of each of its blocks."""
 
     mamba_type = MambaAttentionBackendEnum.LINEAR
-    kv_cache: tuple[Tensor, Tensor]
+    kv_cache: tuple[Tensor]
 
-    def __init__(self, config: HybridGDNConfig, prefix: str) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
         vllm_config = get_current_vllm_config()
-        self.prefix = prefix
-        self.shapes = state_shapes(config)
-        self.dtypes = torch.float32, vllm_config.model_config.dtype
-        vllm_config.compilation_config.static_forward_context[prefix] = self
+        self.name, self.bytes = name, open_bytes(vllm_config)
+        vllm_config.compilation_config.static_forward_context[name] = self
 
-    def get_state_shape(self) -> tuple[tuple[int, ...], ...]:
-        return self.shapes
+    @property
+    def pages(self) -> Tensor:
+        return self.kv_cache[0]
 
-    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
-        return self.dtypes
+    def get_state_shape(self) -> tuple[tuple[int]]:
+        return ((self.bytes,),)
+
+    def get_state_dtype(self) -> tuple[torch.dtype]:
+        return (torch.uint8,)
 
     def get_attn_backend(self) -> type[BatchBackend]:
         return BatchBackend
 
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        """vLLM's own would add a page for each draft, where this page has room for them."""
+        cache, shapes, dtypes = vllm_config.cache_config, self.get_state_shape(), self.get_state_dtype()
+        spec = MambaSpec(block_size=cache.mamba_block_size, shapes=shapes, dtypes=dtypes, mamba_type=self.mamba_type)
+        return MambaManager.layer_config(spec, enable_prefix_caching=cache.enable_prefix_caching)
 
-class LayerPools:
-    """A layer's caches as one pool, so that one launch serves all its heads.
 
-    vLLM cuts every cache out of a single allocation, so their pages all lie on one grid.
-    """
+class ClosedCache(nn.Module, AttentionLayerBase):
+    """A page of `size` bytes for each run of `tokens` tokens, which depends on no later token."""
 
-    def __init__(self, caches: Sequence[StateCache]) -> None:
-        states = [cache.kv_cache[0] for cache in caches]
-        if len({(state.untyped_storage().data_ptr(), state.stride(0)) for state in states}) > 1:
-            raise RuntimeError("vLLM has put a layer's caches in separate allocations. Use its default allocator.")
-        lowest = min(caches, key=lambda cache: cache.kv_cache[0].data_ptr())
-        offsets = [state.data_ptr() - lowest.kv_cache[0].data_ptr() for state in states]
-        block_bytes = states[0].stride(0) * states[0].itemsize
-        grid = math.gcd(block_bytes, *offsets)
-        count = (max(offsets) + (len(states[0]) - 1) * block_bytes) // grid + 1
+    PREFIX = "closed_blocks"
+    kv_cache: Tensor
 
-        self.states, self.rings = (
-            part.as_strided((count, *part.shape[1:]), (grid // part.itemsize, *part.stride()[1:]))
-            for part in lowest.kv_cache
+    def __init__(self, number: int, size: int, tokens: int) -> None:
+        super().__init__()
+        self.name = f"{self.PREFIX}.{number}"
+        self.spec = AttentionSpec(
+            block_size=tokens, num_kv_heads=1, head_size=math.ceil(size / tokens), head_size_v=0, dtype=torch.uint8
         )
-        self.slots_a_block = block_bytes // grid
-        self.first_slots = torch.tensor([offset // grid for offset in offsets], device=states[0].device)
+        get_current_vllm_config().compilation_config.static_forward_context[self.name] = self
 
-    def at(self, blocks: Tensor) -> Pools:
-        """For the sequences whose heads have these `blocks`, [sequences, KV]."""
-        return Pools(self.rings, self.states, self.first_slots.add(blocks, alpha=self.slots_a_block))
+    @property
+    def pages(self) -> Tensor:
+        return self.kv_cache.view(len(self.kv_cache), -1)
+
+    def get_attn_backend(self) -> type[TableBackend]:
+        return TableBackend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        return FullAttentionManager.layer_config(self.spec)

@@ -2,13 +2,21 @@
 
 from importlib.metadata import version
 
-from vllm.config import VllmConfig
+from transformers.utils import ADAPTER_CONFIG_NAME
+from vllm.config import ModelConfig, VllmConfig
 
-from ...model import HybridGDNConfig
+from ...model.checkpoint.files import optional_file
 from ...model.modeling_hybrid_gdn import mixer_class
+from ...model.ops.token_wise.settings import BLOCK
+from ...model.options import check_keep_tokens
+from .page_plan import FEWEST_TOKENS
+from .teacher import hub_options
 
 # The plug-in builds on vLLM's cache layout and its Transformers back end, which change between minor releases.
 SUPPORTED_RELEASE = "0.35"
+# These connectors move whole blocks, whatever is in them.
+_OFFLOADING = ("OffloadingConnector", "SimpleCPUOffloadConnector")
+_BY_RANK = ("sharded_state", "runai_streamer_sharded", "tensorizer")
 
 
 def check_version() -> None:
@@ -20,51 +28,91 @@ def check_version() -> None:
         )
 
 
-def check_student(config: HybridGDNConfig) -> None:
-    if mixer_class(config).page_layout(config) is None:
+def check_student(model: ModelConfig) -> None:
+    config = model.hf_config
+    if obstacle := mixer_class(config).vllm_obstacle:
         raise ValueError(
-            "vLLM cannot serve a student with token-wise layers. Serve it with `hybrid-gdn serve`, or convert its "
-            "teacher with --keep 0.25, for pure GDN layers."
+            f"vLLM cannot serve {model.model}: {obstacle}. Convert its teacher anew, with "
+            f"`hybrid-gdn convert {config.teacher_name_or_path or 'TEACHER'} FOLDER`, or use `hybrid-gdn serve`."
         )
+    if optional_file(model.model, ADAPTER_CONFIG_NAME, hub_options(model)):
+        raise ValueError(
+            f"{model.model} holds an adapter beside the student, which vLLM would not apply. Move it to a folder of "
+            "its own, for --enable-lora --lora-modules, or merge it with peft's merge_and_unload."
+        )
+    # vLLM sets what --hf-overrides gives after the configuration has checked itself.
+    if isinstance(config.keep_tokens, str):
+        config.keep_tokens = check_keep_tokens(config.keep_tokens)
+    config.check_budget()
+    if config.share_logits is None and config.window is not None:
+        raise ValueError("This student's GDN layers have no window. Convert its teacher again, without `keep`.")
+
+
+def _for_pure_layers(vllm_config: VllmConfig) -> dict[str, bool]:
+    options = {
+        "tensor parallelism": vllm_config.parallel_config.tensor_parallel_size > 1,
+        "speculative decoding": vllm_config.speculative_config is not None,
+        "--enable-lora": vllm_config.lora_config is not None,
+        "quantised weights": vllm_config.model_config.quantization is not None,
+    }
+    advice = "that needs token-wise layers, and its are pure GDN. Convert its teacher again, without --keep"
+    return {f"{option}: {advice}": is_set for option, is_set in options.items()}
+
+
+def _for_token_wise_layers(vllm_config: VllmConfig) -> dict[str, bool]:
+    config, ranks = vllm_config.model_config.hf_config, vllm_config.parallel_config.tensor_parallel_size
+    heads, block = config.num_key_value_heads, min(BLOCK, config.window)
+    drafting, lora, load_format = (
+        vllm_config.speculative_config,
+        vllm_config.lora_config,
+        vllm_config.load_config.load_format,
+    )
+    draft = None if drafting is None else drafting.draft_model_config
+    return {
+        f"{ranks} tensor-parallel ranks: they must divide its {heads} key-value heads, or be a multiple of them": (
+            heads % ranks != 0 and ranks % heads != 0
+        ),
+        "--fully-sharded-loras: its ranks hold each layer's heads in an order of their own. Leave that option out": (
+            ranks > 1 and lora is not None and lora.fully_sharded_loras
+        ),
+        f"--load-format {load_format}: which heads a rank holds depends on the budget. Load the student's own files": (
+            ranks > 1 and load_format in _BY_RANK
+        ),
+        f"so many drafts: they must be fewer than its block of {block}. Lower num_speculative_tokens": (
+            vllm_config.num_speculative_tokens >= block
+        ),
+        "a draft model that has recurrent layers. Use one with attention alone, or n-grams": (
+            draft not in (None, vllm_config.model_config) and draft.is_hybrid
+        ),
+    }
+
+
+def _for_any_student(vllm_config: VllmConfig) -> dict[str, bool]:
+    parallel, model, cache = vllm_config.parallel_config, vllm_config.model_config, vllm_config.cache_config
+    dtype, transfer = str(model.dtype).removeprefix("torch."), vllm_config.kv_transfer_config
+    connector = None if transfer is None else transfer.kv_connector
+    return {
+        "context parallelism: a recurrent state must take a sequence's tokens in order. Use --tensor-parallel-size": (
+            max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
+        ),
+        f"a cache in {cache.cache_dtype}: it rounds its own, to `cache_bits`. Give --kv-cache-dtype {dtype}, or none": (
+            cache.cache_dtype not in ("auto", dtype)
+        ),
+        f"the connector {connector}, which moves a cache layer by layer. Offload it with --kv-offloading-size": (
+            connector not in (None, *_OFFLOADING)
+            or (cache.kv_offloading_size and cache.kv_offloading_backend != "native")
+        ),
+        f"a --block-size above {FEWEST_TOKENS}: its pages are fitted to its cache. Leave that option out": (
+            cache.user_specified_block_size and cache.block_size > FEWEST_TOKENS
+        ),
+        "micro-batches: its layers take one batch a step. Leave out --enable-dbo": parallel.use_ubatching,
+        "pooling: it only generates. Leave out --runner and --convert": model.runner_type != "generate",
+    }
 
 
 def check_options(vllm_config: VllmConfig) -> None:
-    parallel, model = vllm_config.parallel_config, vllm_config.model_config
-    splits_context = max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1
-    refusals = (
-        (
-            parallel.tensor_parallel_size > 1,
-            "tensor parallelism: its layers keep uneven counts of heads, which do not divide among devices. "
-            "Use --pipeline-parallel-size or --data-parallel-size",
-        ),
-        (
-            splits_context,
-            "context parallelism: a recurrent state must take a sequence's tokens in order. Use --data-parallel-size",
-        ),
-        (
-            vllm_config.speculative_config is not None,
-            "speculative decoding: a rejected token cannot be taken out of its memory. Leave out --speculative-config",
-        ),
-        (
-            vllm_config.lora_config is not None,
-            "--enable-lora: adapters may change layers that vLLM does not know. "
-            "Merge the adapter first, with peft's merge_and_unload",
-        ),
-        (
-            model.quantization is not None,
-            "quantised weights: its GDN layers are not vLLM's. Serve it in half precision, without --quantization",
-        ),
-        (
-            vllm_config.cache_config.cache_dtype != "auto",
-            "--kv-cache-dtype: its windows and states are not quantised. Leave that option out",
-        ),
-        (
-            vllm_config.kv_transfer_config is not None or vllm_config.cache_config.kv_offloading_size is not None,
-            "a cache that is transferred or offloaded: connectors expect one cache a layer. Leave those options out",
-        ),
-        (parallel.use_ubatching, "micro-batches: its layers take one batch a step. Leave out --enable-dbo"),
-        (model.runner_type != "generate", "pooling: it only generates. Leave out --runner and --convert"),
-    )
-    for applies, reason in refusals:
+    is_pure = vllm_config.model_config.hf_config.share_logits is None
+    refusals = _for_any_student(vllm_config) | (_for_pure_layers if is_pure else _for_token_wise_layers)(vllm_config)
+    for reason, applies in refusals.items():
         if applies:
-            raise ValueError(f"vLLM cannot serve a hybrid GDN student with {reason}.")
+            raise ValueError(f"vLLM cannot serve this student with {reason}.")

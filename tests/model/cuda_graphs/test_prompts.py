@@ -1,4 +1,4 @@
-"""Short prompts from recorded graphs, against the token loop in fp64."""
+"""Short prompts from recorded graphs, against the same kernels launched one by one."""
 
 import copy
 import gc
@@ -13,7 +13,6 @@ from hf_hybrid_gdn import lora_config
 from hf_hybrid_gdn.model.cuda_graphs import prompts
 from tests import tiny
 from tests.gpu import distance
-from tests.model.ops.test_sliding_cuda import pair
 
 pytestmark = pytest.mark.gpu
 
@@ -26,28 +25,31 @@ def replayed(monkeypatch):
     return spy
 
 
-def error(model, exact, length, **options):
+def student():
+    return tiny.hybrid(keep_tokens=0.4, window=16, head_dim=16, hidden_size=64).to("cuda", torch.float16)
+
+
+def error(model, length, **options):
     ids = tiny.tokens(1, length, length).cuda()
     output = model.generate(
         input_ids=ids, max_new_tokens=5, output_logits=True, return_dict_in_generate=True, **options
     )
     with torch.no_grad():
-        expected = exact(output.sequences).logits[:, length - 1 : -1]
+        expected = model(output.sequences).logits[:, length - 1 : -1]
     return distance(torch.stack(output.logits, 1), expected)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", ["qwen3", "granitemoehybrid"])
-def test_one_graph_serves_every_length_of_its_block(family, cache, replayed):
-    model, exact = pair(family)
+def test_one_graph_serves_every_length_of_its_block(cache, replayed):
+    model = student()
     lengths = [40, 128, 2, 19, 200, 129, 77]
-    assert max(error(model, exact, length, cache_implementation=cache) for length in lengths) < 0.01
+    assert max(error(model, length, cache_implementation=cache) for length in lengths) < 0.01
     # All but the first of each block.
     assert replayed.call_count == 5
 
 
-def forgets_its_memory(model):
-    model.config.window_only = True
+def gets_another_budget(model):
+    model.config.keep_tokens = 0.1
 
 
 def gets_a_hook(model):
@@ -59,20 +61,20 @@ def gets_a_new_weight(model):
 
 
 def is_trained(model):
-    model.model.layers[0].linear_attn.v_map.weight.data.neg_()
+    model.model.layers[0].linear_attn.state_bias.bias.data.add_(10)
 
 
-@pytest.mark.parametrize("change", [forgets_its_memory, gets_a_hook, gets_a_new_weight, is_trained])
+@pytest.mark.parametrize("change", [gets_another_budget, gets_a_hook, gets_a_new_weight, is_trained])
 def test_a_changed_model_is_not_answered_for_by_an_old_graph(change, replayed):
-    model, exact = pair("llama")
-    assert max(error(model, exact, 60) for _ in range(2)) < 0.01 and replayed.called
+    model, ids = student().requires_grad_(False), tiny.tokens(1, 100, 100).cuda()
+    assert max(error(model, 100) for _ in range(2)) < 0.01 and replayed.called
+    before = model(ids).logits[:, -1]
     change(model)
-    change(exact)
-    assert max(error(model, exact, 60) for _ in range(3)) < 0.01
+    assert max(error(model, 100) for _ in range(3)) < 0.01 < distance(model(ids).logits[:, -1], before) / 2
 
 
 def test_pads_adapters_and_disable_compile_go_to_the_model(replayed):
-    (model, _), ids = pair("llama"), tiny.tokens(1, 30).cuda()
+    model, ids = student(), tiny.tokens(1, 30).cuda()
     adapted = get_peft_model(copy.deepcopy(model), lora_config(r=2)).eval()
     for _ in range(3):
         model.generate(ids, attention_mask=(torch.arange(30)[None] > 2).long().cuda(), max_new_tokens=1)
@@ -83,7 +85,7 @@ def test_pads_adapters_and_disable_compile_go_to_the_model(replayed):
 
 @pytest.mark.parametrize("fate", ["moved", "deleted"])
 def test_the_graphs_go_with_the_model(fate):
-    (model, _), ids = pair("llama"), tiny.tokens(1, 30).cuda()
+    model, ids = student(), tiny.tokens(1, 30).cuda()
     for _ in range(2):
         model.generate(ids, max_new_tokens=1)
     recording = weakref.ref(prompts._GRAPHS[model].recorded[128][1])

@@ -1,13 +1,11 @@
 """The token-wise layer on a GPU, against the token loop and against itself on the CPU."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 from transformers import DynamicCache
 
-from hf_hybrid_gdn.model.cuda_graphs import prompts
 from tests import families, oracles, tiny
 from tests.gpu import batch_with, distance
 
@@ -69,17 +67,6 @@ def test_rows_that_close_blocks_at_different_steps_decode_from_one_graph(family,
     expected = torch.cat([oracles.logits(teacher, student, row)[:, -41:-1] for row in rows])
     of_teacher = torch.cat([teacher(row).logits[:, -41:-1] for row in rows])
     assert distance(replayed.cpu(), expected) < distance(of_teacher, expected) / 4
-
-
-def test_one_graph_reads_every_short_prompt_of_its_block(monkeypatch):
-    spy = mock.create_autospec(prompts._Recording.copy_to, side_effect=prompts._Recording.copy_to)
-    monkeypatch.setattr(prompts._Recording, "copy_to", spy)
-    student = pair("llama")[1].to("cuda", torch.float16)
-    for length in (40, 128, 2, 77):
-        ids = tiny.tokens(1, length, length).cuda()
-        replayed, launched = (generated_logits(student, ids, disable_compile=each)[1] for each in (False, True))
-        assert distance(replayed, launched) < 0.02
-    assert spy.call_count == 3
 
 
 @torch.no_grad()

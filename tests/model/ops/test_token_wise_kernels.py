@@ -14,7 +14,7 @@ from hf_hybrid_gdn.model.cuda_graphs import prompts, steps
 from hf_hybrid_gdn.model.layers import token_wise_call
 from tests import families, oracles, tiny
 from tests.gpu import distance
-from tests.model.ops.token_wise_cases import Case, side_by_side
+from tests.model.ops.token_wise_cases import PAGED, Case, side_by_side, through_pages
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
@@ -34,7 +34,14 @@ CASES = {
     "from the first token": (Case(window=2, counts=(1,), sinks=1), [[1]] * 7),
     "whole blocks": (Case(64, 3, 256, (127,)), [[896], [1]]),
 }
+PAGED_CASES = {
+    "chunks and steps": (Case(counts=(3,)), 20, PAGED["chunks and steps"]),
+    "drafts": (Case(counts=(3,)), 20, PAGED["drafts"]),
+}
 if ON_GPU:
+    LONG_WITH_DRAFTS = [[(2561, 2), (1, 0)], [(4, 3), (4, 0)], [(4, 0), (1, 0)], [(300, 0), (700, 0)], [(2, 0), (1, 0)]]
+    PAGED_CASES["Qwen3's heads"] = Case(128, 4, 256, (3, 100, 1, 40)), 640, (3, LONG_WITH_DRAFTS)
+    PAGED_CASES["16 bits"] = Case(counts=(5, 2), bits=16), 20, PAGED["drafts"]
     CASES |= {
         "SmolLM2's heads": (Case(64, 3, 256, (9, 0, 128)), LONG),
         "Qwen3's heads": (Case(128, 4, 256, (3, 100, 1, 40)), LONG),
@@ -43,14 +50,19 @@ if ON_GPU:
     }
 
 
-def check(case, calls, dtype, **options):
+def check_outputs(output, expected):
     """In half precision a few close choices and roundings go the other way, and change a few tokens' outputs."""
+    error, is_exact = ERRORS[output.dtype], output.dtype == torch.float32
+    by_token = (output - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    print(f"{len(output)} tokens: median error {by_token.median():.1e}, largest {by_token.max():.1e}")
+    assert by_token.median() < (error if is_exact else 4 * error)
+    assert by_token.max() < error if is_exact else by_token.quantile(0.99) < 0.15
+
+
+def check(case, calls, dtype, **options):
     error, is_exact = ERRORS[dtype], dtype == torch.float32
     for output, pools, expected, expected_pools in side_by_side(case, calls, dtype, DEVICE, **options):
-        by_token = (output - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
-        print(f"{len(output)} tokens: median error {by_token.median():.1e}, largest {by_token.max():.1e}")
-        assert by_token.median() < (error if is_exact else 4 * error)
-        assert by_token.max() < error if is_exact else by_token.quantile(0.99) < 0.15
+        check_outputs(output, expected)
         assert pools.window.double().equal(expected_pools.window)
         assert pools.rotations.double().equal(expected_pools.rotations)
         assert (pools.states - expected_pools.states).norm() <= (error if is_exact else 0.1) * pools.states.norm()
@@ -71,12 +83,19 @@ def test_so_they_do_in_fp16(repeats):
     check(Case(counts=(3, 0)), SHORT[:3], OTHER, repeats=repeats)
 
 
+@pytest.mark.parametrize("case", PAGED_CASES)
+@torch.no_grad()
+def test_in_pages_they_equal_one_pass_over_the_accepted_tokens(case):
+    case, page_tokens, (drafts, calls) = PAGED_CASES[case]
+    check_outputs(*through_pages("with_kernels", case, calls, USUAL, DEVICE, page_tokens, drafts))
+
+
 @pytest.mark.parametrize("size", [128, 256])
 def test_they_fit_in_a_t4s_shared_memory(size):
     command = [sys.executable, "-m", "tests.model.ops.compile_for", "75", str(2**16), str(size), "4"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     needs = json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
-    assert len(needs) == 10 and max(bytes for _, bytes in needs) <= 2**16
+    assert len(needs) == 12 and max(bytes for _, bytes in needs) <= 2**16
 
 
 @pytest.fixture

@@ -52,11 +52,11 @@ def attention_scores(heads: Heads, queries: slice | Tensor) -> Tensor:
     return scores.masked_fill(positions[queries, None] < positions[keys], -torch.inf)
 
 
-def undo_rope(heads: Heads, rope: Rope, may_stretch: bool = True) -> Heads:
-    """The heads as they were before RoPE. `may_stretch` is as in `turn_back`."""
+def undo_rope(heads: Heads, rope: Rope) -> Heads:
+    """The heads as they were before RoPE."""
     assert rope is not None
     # As one tensor, which halves the kernels.
-    both = turn_back(heads.family, torch.cat([heads.query, heads.key], 1), rope, may_stretch)
+    both = turn_back(heads.family, torch.cat([heads.query, heads.key], 1), rope)
     query, key = both.split([heads.query.shape[1], heads.key.shape[1]], 1)
     return dataclasses.replace(heads, query=query, key=key)
 

@@ -21,12 +21,30 @@ class FlatTokens(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """`Spans` on the device, with where each starts among the tokens. Each is [S]."""
+    """`Spans` on the device, with where each starts among the tokens. Each is [S], and contiguous."""
 
     slots: Tensor
     seen: Tensor
     lengths: Tensor
     starts: Tensor
+
+
+class Pages(NamedTuple):
+    """Where an engine keeps closed blocks. Each is filed under the token whose arrival closes it.
+
+    The first dimension of the `Pools` then counts pages, which all lie the same number of bytes apart. A window and a
+    state have the page of their slot. The second dimension of the entries counts a page's blocks.
+
+    Attributes:
+        table: [rows, n]: the page of each run of `tokens` tokens.
+        rows: [S], each sequence's row of `table`.
+        blocks: No sequence has closed more by the end of the call.
+    """
+
+    table: Tensor
+    rows: Tensor
+    tokens: int
+    blocks: int
 
 
 class Net(NamedTuple):

@@ -49,6 +49,9 @@ class Pools:
 
     A block's entries are written once, by the token whose arrival closes it, and never change.
 
+    An engine's pools may hold a longer ring, and two states for each head: that after b blocks is the (b % 2)th. A
+    call can then go on from a little before the end of the last, as it must when drafts are rejected.
+
     Attributes:
         window: [slots, sinks + span, KV, 2, D]. The sinks, and then a ring in which token i has place i % span.
         rotations: [slots, sinks + span, 2, D // 2], of the same tokens.

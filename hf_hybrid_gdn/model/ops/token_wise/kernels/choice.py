@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..reference import TIE_BREAK
 from ..rounding import PHASES, STEPS
+from .addresses import find_stored
 from .tiles import (
     LOWEST,
     NET_COLUMNS,
@@ -122,9 +123,9 @@ def _mixed(
 
 @triton.jit
 def _store_codes(
-    mixed: tl.tensor, memory: tl.tuple, entry: tl.tensor, kept: tl.tensor, PART: tl.constexpr, shape: tl.constexpr
+    mixed: tl.tensor, memory: tl.tuple, entry: tl.tuple, kept: tl.tensor, PART: tl.constexpr, shape: tl.constexpr
 ) -> None:
-    """`rounding.encode`, into the places `entry`."""
+    """`rounding.encode`."""
     middle: tl.constexpr = 1 << (shape.bits - 1)
     step: tl.constexpr = _STEP_4 if shape.bits == 4 else _STEP_8
     used = (tl.arange(0, shape.channels) < shape.size)[None, :]
@@ -135,7 +136,7 @@ def _store_codes(
     levels = tl.where(used, codes + 0.5, 0.0)
     overlap = tl.maximum(tl.sum(levels * mixed, 1) / shape.size, 1e-12)
     scale = power / overlap if PART == 0 else overlap / (tl.sum(levels * levels, 1) / shape.size)
-    tl.store(memory.scales + 2 * entry + PART, tl.minimum(scale, _LARGEST_HALF), kept)
+    tl.store(find_stored(memory.scales, *entry, 2, shape) + PART, tl.minimum(scale, _LARGEST_HALF), kept)
 
     packed = (codes + middle).to(tl.int32)
     if shape.bits == 4:
@@ -143,28 +144,28 @@ def _store_codes(
         packed = low | high << 4
     byte_count: tl.constexpr = shape.size * shape.bits // 8
     byte = tl.arange(0, packed.shape[1])[None, :]
-    rows = memory.codes + (2 * entry + PART) * byte_count
+    rows = find_stored(memory.codes, *entry, 2 * byte_count, shape) + PART * byte_count
     tl.store(rows[:, None] + byte, packed, kept[:, None] & (byte < byte_count))
 
 
 @triton.jit
 def store_kept(
-    rows: tl.tuple, middle: tl.tensor, memory: tl.tuple, head: tl.tensor, entry: tl.tensor, kept: tl.tensor,
+    rows: tl.tuple, middle: tl.tensor, memory: tl.tuple, head: tl.tensor, entry: tl.tuple, kept: tl.tensor,
     shape: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the tokens at `rows` that are `kept`, in the places `entry`, which are counted through all the slots."""
+    """Store the tokens at `rows` that are `kept`. `entry` tells `find_stored` their block, its rows, and theirs."""
     channel = tl.arange(0, shape.channels)
     for part in tl.static_range(2):
         if shape.bits == 16:
-            target = memory.codes + (2 * entry + part) * shape.size
+            target = find_stored(memory.codes, *entry, 2 * shape.size, shape) + part * shape.size
             store_rows(target, channel, load_rows(rows[part], channel, kept, shape), kept, shape)
         else:
             _store_codes(_mixed(rows[part], middle, memory, head, kept, part, shape), memory, entry, kept, part, shape)
 
 
 @triton.jit
-def store_phases(middle: tl.tensor, memory: tl.tuple, block: tl.tensor, shape: tl.constexpr) -> None:
-    """For the `block` that is counted through all the slots."""
+def store_phases(middle: tl.tensor, memory: tl.tuple, found: tl.tuple, shape: tl.constexpr) -> None:
     pair = tl.arange(0, shape.channels // 2)
     wanted = pair < shape.size // 2
-    tl.store(memory.phases + block * (shape.size // 2) + pair, _phases(middle, pair, wanted, shape), wanted)
+    stored = find_stored(memory.phases, found, 1, 0, shape.size // 2, shape)
+    tl.store(stored + pair, _phases(middle, pair, wanted, shape), wanted)

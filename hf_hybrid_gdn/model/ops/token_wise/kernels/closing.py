@@ -4,14 +4,16 @@ The grid has room for as many as any sequence could close, and a program that ha
 launches serve every step, and a CUDA graph can hold them.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...chunks import LOG_FLOOR
 from ...gated_delta_rule.step_kernel import softplus
 from ..arguments import FlatTokens, Sequences, WriteWeights
+from .addresses import find_blocks, find_home, find_state
 from .choice import entry_net_sums, rank_tokens, standardised, store_kept, store_phases
 from .launch import Memory, Shape
 from .tiles import closed_blocks, find_sequence, head_entries, load_rows, net_output, product, token_rows
@@ -56,35 +58,59 @@ def _update_cells(Updates: tl.tensor, number: tl.tensor, channel: tl.tensor, sha
     return cells, cells + area, cells + 2 * area
 
 
+@triton.jit
+def _closing_chunk(sequences: tl.tuple, shape: tl.constexpr) -> tuple:
+    """The program's sequence, block and chunk; whether the call closes that block; and the chunk's number in it."""
+    chunks: tl.constexpr = (shape.block + shape.rows - 1) // shape.rows
+    sequence = find_sequence(sequences, tl.program_id(2))
+    _, seen, length, _ = sequence
+    block = closed_blocks(seen - 1, shape) + tl.program_id(0) // chunks
+    number = (tl.program_id(2).to(tl.int64) * shape.heads + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    return sequence, block, tl.program_id(0) % chunks, block < closed_blocks(seen + length - 1, shape), number
+
+
 @triton.jit(do_not_specialize=["capacity"])
-def _close_chunk(
-    tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, Updates: tl.tensor, Fades: tl.tensor,
+def _keep_best(
+    tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, Dropped: tl.tensor,
     capacity: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store a chunk's kept tokens, and work out what its other tokens will do to the state."""
-    chunks: tl.constexpr = (shape.block + shape.rows - 1) // shape.rows
-    chunk, head = tl.program_id(0) % chunks, tl.program_id(1)
-    sequence = find_sequence(sequences, tl.program_id(2))
-    slot, seen, length, _ = sequence
-    block = closed_blocks(seen - 1, shape) + tl.program_id(0) // chunks
-    if block >= closed_blocks(seen + length - 1, shape):
+    """Store a chunk's kept tokens, and mark its others in `Dropped`."""
+    sequence, block, chunk, closes, number = _closing_chunk(sequences, shape)
+    if not closes:
         return
 
-    place = chunk * shape.rows + tl.arange(0, shape.rows)
+    head, row = tl.program_id(1), tl.arange(0, shape.rows)
+    place = chunk * shape.rows + row
     index, wanted = block * shape.block + place, place < shape.block
     rows = token_rows(tokens, memory, sequence, index, head, shape)
     middle = token_rows(tokens, memory, sequence, block * shape.block + shape.block // 2, head, shape)[2]
+    found = find_blocks(find_home(tl.program_id(2), sequence[0], capacity, memory, shape), block, None, shape)
     if shape.bits < 16:  # noqa: SIM102 (this one is settled when the kernel is compiled)
         if (head == 0) & (chunk == 0):
-            store_phases(middle, memory, slot * capacity + block, shape)
+            store_phases(middle, memory, found, shape)
     first, count, entries = head_entries(memory, head, shape)
     rank = rank_tokens(chunk, block, tokens, weights, memory, sequence, head, shape)
-    entry = (slot * capacity + block) * entries + first + rank
-    store_kept(rows, middle, memory, head, entry, wanted & (rank < count), shape)
+    store_kept(rows, middle, memory, head, (found, entries, first + rank), wanted & (rank < count), shape)
+    tl.store(Dropped + number * shape.rows + row, wanted & (rank >= count) & (index >= shape.sinks))
 
+
+@triton.jit
+def _prepare_updates(
+    tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, Dropped: tl.tensor, Updates: tl.tensor,
+    Fades: tl.tensor, shape: tl.constexpr,
+) -> None:  # fmt: skip
+    """Work out what a chunk's dropped tokens will do to the state."""
+    sequence, block, chunk, closes, number = _closing_chunk(sequences, shape)
+    if not closes:
+        return
+
+    head, row = tl.program_id(1), tl.arange(0, shape.rows)
+    place = chunk * shape.rows + row
+    wanted = place < shape.block
+    rows = token_rows(tokens, memory, sequence, block * shape.block + place, head, shape)
     sums = entry_net_sums(weights.key_gates, rows, weights, memory, head, wanted, 2, shape)
     beta = tl.sigmoid(net_output(sums, weights.key_gates, head, 0, 2) + tl.load(weights.write_bias + head))
-    beta = tl.where(wanted & (rank >= count) & (index >= shape.sinks), beta, 0.0)
+    beta = tl.where(tl.load(Dropped + number * shape.rows + row) != 0, beta, 0.0)
     rate = softplus(net_output(sums, weights.key_gates, head, 1, 2) + tl.load(weights.dt_bias + head))
     log_decay = tl.where(wanted, tl.maximum(-tl.exp(tl.load(weights.A_log + head)) * rate, _LOG_FLOOR), 0.0)
     from_start, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay)
@@ -95,7 +121,6 @@ def _close_chunk(
     overlap = product(key, tl.trans(key), memory) * beta[:, None] * tl.exp(between)
     solver = _inverse(overlap, memory, shape) * beta[None, :]
 
-    number = (tl.program_id(2).to(tl.int64) * shape.heads + head) * tl.num_programs(0) + tl.program_id(0)
     u, w, keys_at_end = _update_cells(Updates, number, tl.arange(0, shape.channels), shape)
     tl.store(w, product(solver * tl.exp(from_start)[None, :], key, memory))
     tl.store(keys_at_end, key * tl.exp(whole - from_start)[:, None])
@@ -112,7 +137,8 @@ def _write_states(
     chunks: tl.constexpr = (shape.block + shape.rows - 1) // shape.rows
     head = tl.program_id(1)
     slot, seen, length, _ = find_sequence(sequences, tl.program_id(2))
-    blocks = closed_blocks(seen + length - 1, shape) - closed_blocks(seen - 1, shape)
+    before = closed_blocks(seen - 1, shape)
+    blocks = closed_blocks(seen + length - 1, shape) - before
     if History is None:  # noqa: SIM102 (this one is settled when the kernel is compiled)
         if blocks == 0:
             return
@@ -121,8 +147,7 @@ def _write_states(
     area: tl.constexpr = shape.size * shape.size
     cells = row[:, None] * shape.size + column[None, :]
     used = (row < shape.size)[:, None] & (column < shape.size)[None, :]
-    stored = memory.states + (slot * shape.heads + head) * area + cells
-    state = tl.load(stored, used, 0.0)
+    state = tl.load(find_state(memory, slot, head, before, shape) + cells, used & (before > 0), 0.0)
     owner = tl.program_id(2).to(tl.int64) * shape.heads + head
     if History is not None:
         tl.store(History + owner * (most + 1) * area + cells, state, used)
@@ -135,32 +160,47 @@ def _write_states(
         if History is not None:
             ends_block = chunk % chunks == chunks - 1
             tl.store(History + (owner * (most + 1) + chunk // chunks + 1) * area + cells, state, used & ends_block)
-    tl.store(stored, state, used)
+        if shape.states > 1:
+            is_last_but_one = chunk == (blocks - 1) * chunks - 1
+            tl.store(find_state(memory, slot, head, before + blocks - 1, shape) + cells, state, used & is_last_but_one)
+    tl.store(find_state(memory, slot, head, before + blocks, shape) + cells, state, used)
 
 
-def close_blocks(
-    tokens: FlatTokens,
-    weights: WriteWeights,
-    memory: Memory,
-    sequences: Sequences,
-    longest: int,
-    shape: Shape,
-    keeps_history: bool,
-) -> Tensor | None:
-    """For sequences with up to `longest` new tokens. The window must not have taken those yet.
+class Closing:
+    """For sequences with up to `longest` new tokens. The window must still hold the blocks that they close.
 
-    With `keeps_history`, returns [S, KV, n, D, D]: each state before the call, and after each block that it closed.
+    Attributes:
+        history: With `keeps_history`, [S, KV, n, D, D]: each state before the call, and after each closed block.
     """
-    count, most = len(sequences.slots), triton.cdiv(longest, shape.block)
-    chunks = most * triton.cdiv(shape.block, shape.rows)
-    updates = memory.mixing.new_empty(count, shape.heads, chunks, 3, shape.rows, shape.channels)
-    fades = updates.new_empty(count, shape.heads, chunks, dtype=torch.float32)
-    history = updates.new_empty(count, shape.heads, most + 1, shape.size, shape.size) if keeps_history else None
-    warps = 4 if shape.channels * shape.rows <= 64 * 128 else 8
-    _close_chunk[chunks, shape.heads, count](
-        tokens, weights, memory, sequences, updates, fades, memory.codes.shape[1], shape, num_warps=warps, num_stages=1
-    )
-    _write_states[triton.cdiv(shape.size, shape.width), shape.heads, count](
-        memory, sequences, updates, fades, history, most, shape, num_warps=warps, num_stages=shape.stages
-    )
-    return history
+
+    def __init__(
+        self,
+        tokens: FlatTokens,
+        weights: WriteWeights,
+        memory: Memory,
+        sequences: Sequences,
+        longest: int,
+        shape: Shape,
+        keeps_history: bool,
+    ) -> None:
+        count, self.most = len(sequences.slots), triton.cdiv(longest, shape.block)
+        self.grid = self.most * triton.cdiv(shape.block, shape.rows), shape.heads, count
+        self.inputs, self.shape = (tokens, weights, memory, sequences), shape
+        self.warps = 4 if shape.channels * shape.rows <= 64 * 128 else 8
+
+        room, chunks = memory.mixing.new_empty, math.prod(self.grid)
+        self.dropped = room(chunks, shape.rows, dtype=torch.int8)
+        self.updates = room(chunks, 3, shape.rows, shape.channels)
+        self.fades = room(chunks, dtype=torch.float32)
+        self.history = room(count, shape.heads, self.most + 1, shape.size, shape.size) if keeps_history else None
+
+    def keep_best(self, capacity: int) -> None:
+        _keep_best[self.grid](*self.inputs, self.dropped, capacity, self.shape, num_warps=self.warps, num_stages=1)
+
+    def write_states(self) -> None:
+        """After `keep_best`. Each state takes its chunks in turn, which leaves most of a GPU free for other work."""
+        shape, changes = self.shape, (self.updates, self.fades)
+        _prepare_updates[self.grid](*self.inputs, self.dropped, *changes, shape, num_warps=self.warps, num_stages=1)
+        _write_states[triton.cdiv(shape.size, shape.width), *self.grid[1:]](
+            *self.inputs[2:], *changes, self.history, self.most, shape, num_warps=self.warps, num_stages=shape.stages
+        )

@@ -7,6 +7,7 @@ The entries are the rows of every product here, since a head has too few queries
 import triton
 import triton.language as tl
 
+from .addresses import find_blocks, find_stored
 from .tiles import (
     LOG2_E,
     LOWEST,
@@ -14,6 +15,7 @@ from .tiles import (
     capped,
     empty_softmax,
     head_entries,
+    load_phases,
     load_rows,
     pairing,
     product,
@@ -42,40 +44,42 @@ def mixed_query(
 
 @triton.jit
 def centre_scores(
-    queries: tl.tensor, head: tl.tensor, wanted: tl.tensor, blocks: tl.tensor, is_closed: tl.tensor, memory: tl.tuple,
+    queries: tl.tensor, head: tl.tensor, wanted: tl.tensor, found: tl.tuple, is_closed: tl.tensor, memory: tl.tuple,
     shape: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The same queries' scores for the keys' centre in `blocks`, which are counted through all the slots.
+    """The same queries' scores for the keys' centre in the blocks from `find_blocks`.
 
     A pair of channels adds one multiple of the block's cosine and one of its sine, which all the heads share.
     """
     channel, centres = tl.arange(0, shape.channels), memory.centre + 2 * head * shape.size
     query, centre = load_rows(queries, channel, wanted, shape), load_rows(centres, channel, wanted, shape)
     multiples = query * centre
-    waves = tl.full([blocks.shape[0], shape.channels], 1, tl.float32)
+    waves = tl.full([is_closed.shape[0], shape.channels], 1, tl.float32)
     if shape.reach:
-        turns, partner, pair, sign = pairing(channel, shape)
+        turns, partner, _, sign = pairing(channel, shape)
         other_query = load_rows(queries, partner, wanted, shape)
         other_centre = load_rows(centres, partner, wanted, shape)
         of_cosine, of_sine = multiples + other_query * other_centre, query * other_centre - other_query * centre
         multiples = tl.where(turns[None, :], tl.where(sign[None, :] > 0, of_cosine, of_sine), multiples)
-        places = blocks[:, None] * (shape.size // 2) + pair[None, :]
-        phases = tl.load(memory.phases + places, is_closed[:, None] & turns[None, :], 0).to(tl.int32)
+        phases = load_phases(memory, found, channel, is_closed, shape)
         waves = tl.load(memory.circle + 2 * phases + (turns & (sign < 0))[None, :])
     return product(multiples * (LOG2_E * shape.scaling), tl.trans(waves), memory)
 
 
 @triton.jit
-def _find_entries(number: tl.tensor, end: tl.tensor, memory: tl.tuple, head: tl.tensor, shape: tl.constexpr) -> tuple:
-    """A head's entries by their `number`: their block, their place in the slot, and whether they exist."""
+def _find_entries(
+    number: tl.tensor, end: tl.tensor, home: tl.tensor, memory: tl.tuple, head: tl.tensor, shape: tl.constexpr
+) -> tuple:
+    """A head's entries by their `number`: their block, what `find_stored` asks for, and whether they exist."""
     first, count, entries = head_entries(memory, head, shape)
     # The loads then need no mask.
     within = tl.minimum(number, end - 1)
     # A GPU has no integer division. This is exact for up to 2^23 entries.
     reciprocal = tl.full([], 2**31, tl.uint32) // count.to(tl.uint32)
     block = tl.umulhi((2 * within + 1).to(tl.uint32), reciprocal).to(tl.int32)
-    exists = (number < end) & (within - block * count < (block + 1) * shape.block - shape.sinks)
-    return block, (within + block * (entries - count) + first).to(tl.int64), exists
+    rank = within - block * count
+    exists = (number < end) & (rank < (block + 1) * shape.block - shape.sinks)
+    return block, (find_blocks(home, block, None, shape), entries, first + rank), exists
 
 
 @triton.constexpr_function
@@ -97,14 +101,14 @@ def _codes_in(words: tl.tensor, PLACE: tl.constexpr, memory: tl.tuple, shape: tl
 @triton.jit
 def attend_codes(
     Queries: tl.tensor, CentreScores: tl.tensor, Contexts: tl.tensor, Masses: tl.tensor, memory: tl.tuple,
-    slot_start: tl.tensor, first: tl.tensor, end: tl.tensor, head: tl.tensor, shape: tl.constexpr,
+    home: tl.tensor, first: tl.tensor, end: tl.tensor, head: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one head's entries from `first` to `end`, with each of its G queries.
 
     Args:
         Queries, CentreScores: [G, D] from `mixed_query`, and [blocks, G] from `centre_scores`.
         Contexts, Masses: Room [G, D] for the means, which are left mixed, and [G] for the logs of their masses.
-        slot_start: The slot's first entry, counted through all the slots.
+        home: From `find_home`.
     """
     dtype: tl.constexpr = memory.mixing.dtype.element_ty
     places: tl.constexpr = 16 // shape.bits
@@ -122,19 +126,19 @@ def attend_codes(
         queries += (query,)  # type: ignore[assignment]
         totals += (tl.zeros(cells.shape, tl.float32),)  # type: ignore[assignment]
 
-    Words = memory.codes.to(tl.pointer_type(tl.int16)) + slot_start * (2 * word_count)
-    Scales = memory.scales + slot_start * 2
+    Words = memory.codes.to(tl.pointer_type(tl.int16))
     peak = tl.full(group.shape, LOWEST, tl.float32)
     # These are summed over their rows only at the end.
     mass = tl.full([shape.codes, shape.columns], 0, tl.float32)
     scaled_mass = tl.zeros(mass.shape, tl.float32)
     for start in tl.range(first, end, shape.codes, num_stages=shape.code_stages):
-        block, entry, exists = _find_entries(start + tl.arange(0, shape.codes), end, memory, head, shape)
-        rows = Words + entry * (2 * word_count)
+        block, entry, exists = _find_entries(start + tl.arange(0, shape.codes), end, home, memory, head, shape)
+        rows = find_stored(Words, *entry, 2 * word_count, shape)
         key_words = tl.load(rows[:, None] + word[None, :], is_word[None, :])
         # Loaded on its side: a tile that is turned afterwards would be unpacked through shared memory.
         value_words = tl.load(rows[None, :] + (word_count + word)[:, None], is_word[:, None])
-        key_scale, value_scale = tl.split(tl.load(Scales + entry[:, None] * 2 + tl.arange(0, 2)[None, :]))
+        scales = find_stored(memory.scales, *entry, 2, shape)
+        key_scale, value_scale = tl.split(tl.load(scales[:, None] + tl.arange(0, 2)[None, :]))
         centre = tl.load(CentreScores + block[:, None] * shape.groups + group[None, :], is_query[None, :], 0.0)
 
         scores = tl.zeros(mass.shape, tl.float32)
@@ -162,7 +166,7 @@ def attend_codes(
 
 @triton.jit
 def attend_unrounded(
-    Queries: tl.tensor, Contexts: tl.tensor, Masses: tl.tensor, memory: tl.tuple, slot_start: tl.tensor,
+    Queries: tl.tensor, Contexts: tl.tensor, Masses: tl.tensor, memory: tl.tuple, home: tl.tensor,
     first: tl.tensor, end: tl.tensor, head: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
     """The same for entries of 16 bits, with the queries as they came."""
@@ -170,8 +174,8 @@ def attend_unrounded(
     query = load_rows(Queries + group * shape.size, channel, group < shape.groups, shape)
     softmax = empty_softmax(shape.group_rows, shape)
     for start in range(first, end, shape.keys):
-        _, entry, exists = _find_entries(start + tl.arange(0, shape.keys), end, memory, head, shape)
-        rows = memory.codes + (slot_start + entry) * (2 * shape.size)
+        _, entry, exists = _find_entries(start + tl.arange(0, shape.keys), end, home, memory, head, shape)
+        rows = find_stored(memory.codes, *entry, 2 * shape.size, shape)
         key, value = load_rows(rows, channel, exists, shape), load_rows(rows + shape.size, channel, exists, shape)
         softmax = attend_tile(query, key, value, exists[None, :], softmax, shape)
     store_part(softmax, Contexts, Masses, shape)

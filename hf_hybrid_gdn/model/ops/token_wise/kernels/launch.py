@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from ...backends import on_device
-from ..arguments import FlatTokens, Weights
+from ..arguments import Pages, Weights
 from ..pools import Pools
 from ..rounding import PHASES, mixing_matrix, phase_table
 from ..settings import Settings
@@ -43,6 +43,8 @@ class Shape(NamedTuple):
         size, heads, groups: D, KV, and H / KV.
         block, lag, span, sinks, bits, reach, scaling: As in `Settings`.
         softcap: 0 for none.
+        ring, states: The places in a window's ring, and the states that each head holds.
+        page_bytes, page_tokens, table_width: Of `Pages`, or 0.
         counted_blocks: As in `Weights`.
         channels: `size`, rounded up for a tile.
         rows: The tokens in a tile of the state's work. A block is written to the state in chunks of so many.
@@ -66,6 +68,11 @@ class Shape(NamedTuple):
     scaling: float
     softcap: float
     counted_blocks: int
+    ring: int
+    states: int
+    page_bytes: int
+    page_tokens: int
+    table_width: int
     channels: int
     rows: int
     width: int
@@ -83,7 +90,7 @@ def _tiles(channels: int, shared_memory: int) -> dict[str, int]:
     """The largest that fit. Shared memory is measured in rows of `channels` numbers in half precision."""
     room = shared_memory // (2 * channels)
     if room >= 800:
-        return {"rows": 64, "width": 64, "queries": 128, "keys": 64, "stages": 3}
+        return {"rows": 64, "width": 64, "queries": 64, "keys": 64, "stages": 3}
     if room >= 380:
         return {"rows": 64, "width": 64, "queries": 64, "keys": 64, "stages": 2}
     if room >= 190:
@@ -92,7 +99,7 @@ def _tiles(channels: int, shared_memory: int) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shape(settings: Settings, groups: int, counted_blocks: int, device: Hardware) -> Shape:
+def _shape(settings: Settings, groups: int, counted_blocks: int, device: Hardware, **storage: int) -> Shape:
     channels = triton.next_power_of_2(max(settings.head_dim, _NARROWEST))
     return Shape(
         size=settings.head_dim,
@@ -107,25 +114,42 @@ def _shape(settings: Settings, groups: int, counted_blocks: int, device: Hardwar
         scaling=settings.scaling,
         softcap=settings.softcap or 0.0,
         counted_blocks=counted_blocks,
+        **storage,
         channels=channels,
         **_tiles(channels, device.shared_memory),
         codes=32,
-        code_stages=3,
+        code_stages=2,
         group_rows=triton.next_power_of_2(max(groups, 16)),
         columns=triton.next_power_of_2(max(groups, 8)),
         has_ptx=device.has_ptx,
     )
 
 
-def shape_of(tokens: FlatTokens, weights: Weights, settings: Settings) -> Shape:
-    groups = len(weights.read.bias) // len(settings.counts)
-    return _shape(settings, groups, weights.counted_blocks, hardware(tokens.key.device))
+def shape_of(weights: Weights, pools: Pools, pages: Pages | None, settings: Settings) -> Shape:
+    heads, window = len(settings.counts), pools.window
+    return _shape(
+        settings,
+        len(weights.read.bias) // heads,
+        weights.counted_blocks,
+        hardware(window.device),
+        ring=window.shape[1] - settings.sinks,
+        states=pools.states.shape[1] // heads,
+        page_bytes=0 if pages is None else window.stride(0) * window.itemsize,
+        page_tokens=0 if pages is None else pages.tokens,
+        table_width=0 if pages is None else pages.table.stride(0),
+    )
+
+
+def capacity_of(pools: Pools, pages: Pages | None) -> int:
+    """The most closed blocks that a sequence can have."""
+    return pools.codes.shape[1] if pages is None else pages.blocks
 
 
 class Memory(NamedTuple):
     """A layer's `Pools`, and what it takes to read their codes.
 
     Attributes:
+        table, table_rows: Those of `Pages`, or None.
         firsts: [KV + 1]: where each head's entries start in a block, and then E.
         centre, unit: The fields of `Codec`.
         mixing: [channels, channels], with its columns in the order in which the codes lie in memory.
@@ -139,6 +163,8 @@ class Memory(NamedTuple):
     codes: Tensor
     scales: Tensor
     phases: Tensor
+    table: Tensor | None
+    table_rows: Tensor | None
     firsts: Tensor
     centre: Tensor
     unit: Tensor
@@ -155,11 +181,15 @@ def _tables(size: int, channels: int, bits: int, device: torch.device, dtype: to
     return F.pad(matrix, (0, channels - size, 0, channels - size)).to(device, dtype), circle.to(device)
 
 
-def memory_of(pools: Pools, weights: Weights, settings: Settings, shape: Shape) -> Memory:
+def memory_of(weights: Weights, pools: Pools, pages: Pages | None, settings: Settings, shape: Shape) -> Memory:
     window = pools.window
     firsts = on_device((0, *itertools.accumulate(settings.counts)), window.device, torch.int32)
     # The new weights work on standardised numbers, which fp16 holds more finely than bf16.
     dtype = torch.float16 if window.dtype.itemsize == 2 else torch.float32
     tables = _tables(shape.size, shape.channels, shape.bits, window.device, dtype)
     stored = window, pools.rotations, pools.states, pools.codes, pools.scales, pools.phases
-    return Memory(*stored, firsts, weights.code_centre, weights.code_unit, *tables)
+    paging = (None, None) if pages is None else (pages.table, pages.rows)
+    return Memory(*stored, *paging, firsts, weights.code_centre, weights.code_unit, *tables)
+
+
+TUNE = {"states": True, "beside": True, "finish_warps": 4}

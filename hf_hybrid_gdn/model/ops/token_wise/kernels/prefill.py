@@ -2,33 +2,41 @@
 
 Many queries share each kept entry, so one layer's entries are decoded once, side by side, for the length of the call.
 A tile of queries lies within one block, and so sees one state and one run of those entries, with no mask.
+The states are written beside that attention, and their entries are added to its softmax afterwards.
 """
+
+import functools
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arguments import FlatTokens, Sequences, Weights
+from ...streams import branch, fork_point
+from ..arguments import FlatTokens, Pages, Sequences, Weights
 from ..pools import Pools
 from ..settings import Settings
-from .closing import close_blocks
-from .launch import Memory, Shape, memory_of, shape_of
+from .addresses import find_blocks, find_home, find_stored
+from .closing import Closing
+from .launch import TUNE, Memory, Shape, capacity_of, memory_of, shape_of
 from .state_entry import mapped_query, query_gates, standardised_query, state_value
 from .tiles import (
     attend_open,
     attend_tile,
     closed_blocks,
     dropped_tokens,
+    empty_softmax,
     find_sequence,
     head_entries,
     keep_in_window,
+    key_centres,
+    load_phases,
     load_rows,
     load_vector,
     open_count,
     product,
     store_rows,
-    stored_centres,
 )
 
 
@@ -49,12 +57,12 @@ def _decoded_rows(
 
 @triton.jit
 def _load_levels(
-    memory: tl.tuple, entry: tl.tensor, wanted: tl.tensor, PART: tl.constexpr, shape: tl.constexpr
+    memory: tl.tuple, entry: tl.tuple, wanted: tl.tensor, PART: tl.constexpr, shape: tl.constexpr
 ) -> tl.tensor:
     """Keys or values before their scale, in the order of the columns of `memory.mixing`."""
     byte_count: tl.constexpr = shape.size * shape.bits // 8
     byte = tl.arange(0, shape.channels * shape.bits // 8)[None, :]
-    rows = memory.codes + (2 * entry + PART) * byte_count
+    rows = find_stored(memory.codes, *entry, 2 * byte_count, shape) + PART * byte_count
     codes = tl.load(rows[:, None] + byte, wanted[:, None] & (byte < byte_count), 0)
     if shape.bits == 4:
         codes = tl.interleave(codes & 15, codes >> 4)
@@ -76,26 +84,28 @@ def _decode(
     number = tl.program_id(0) * shape.rows + tl.arange(0, shape.rows)
     block, rank = number // count, number % count
     wanted = (block < closed) & (rank < (block + 1) * shape.block - shape.sinks)
-    entry = (slot * capacity + block) * entries + first + rank
+    found = find_blocks(find_home(tl.program_id(2), slot, capacity, memory, shape), block, wanted, shape)
+    entry = found, entries, first + rank
     target = _decoded_rows(Decoded, memory, tl.program_id(2), head, capacity, shape)
     target += (_kept_tokens(block, count, shape) + rank).to(tl.int64) * (2 * shape.size)
     column = tl.arange(0, shape.channels)
     for part in tl.static_range(2):
         if shape.bits == 16:
-            x = load_rows(memory.codes + (2 * entry + part) * shape.size, column, wanted, shape)
+            rows = find_stored(memory.codes, *entry, 2 * shape.size, shape) + part * shape.size
+            x = load_rows(rows, column, wanted, shape)
             store_rows(target + part * shape.size, column, x, wanted, shape)
         else:
             levels = _load_levels(memory, entry, wanted, part, shape)
-            scale = tl.load(memory.scales + 2 * entry + part, wanted, 0.0).to(tl.float32)
+            scale = tl.load(find_stored(memory.scales, *entry, 2, shape) + part, wanted, 0.0).to(tl.float32)
             for start in range(0, shape.size, shape.width):
                 channel = start + tl.arange(0, shape.width)
                 matrix = tl.load(memory.mixing + channel[:, None] * shape.channels + column[None, :])
                 y = product(levels, tl.trans(matrix), memory) * scale[:, None]
                 y *= load_vector(memory.unit, 2 * head + part, channel, 0.0, shape)
-                if part == 0:
-                    y += stored_centres(memory, head, slot * capacity + block, channel, wanted, shape)
+                if part == 0 and shape.reach:
+                    y += key_centres(memory, head, load_phases(memory, found, channel, wanted, shape), channel, shape)
                 else:
-                    y += load_vector(memory.centre, 2 * head + 1, channel, 0.0, shape)
+                    y += load_vector(memory.centre, 2 * head + part, channel, 0.0, shape)
                 store_rows(target + part * shape.size, channel, y, wanted, shape)
 
 
@@ -115,15 +125,15 @@ def _query_tile(sequence: tl.tuple, ROWS: tl.constexpr, shape: tl.constexpr) -> 
 @triton.jit(do_not_specialize=["states"])
 def _read_states(
     tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, History: tl.tensor, Output: tl.tensor,
-    Logits: tl.tensor, states: tl.tensor, shape: tl.constexpr,
+    Masses: tl.tensor, states: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The state's value for a tile of queries goes to `Output` [N, H, D], and its logit to `Logits` [N, H]."""
+    """Add the state's entry to what `_attend` has left for a tile of queries."""
     sequence = find_sequence(sequences, tl.program_id(1))
     _, seen, _, start = sequence
     head, first, end = _query_tile(sequence, shape.rows, shape)
-    if first >= end:
-        return
     index, closed = first + tl.arange(0, shape.rows), closed_blocks(first, shape)
+    if (first >= end) | (closed == 0):
+        return
     owner = tl.program_id(1).to(tl.int64) * shape.heads + head // shape.groups
     state = History + (owner * states + closed - closed_blocks(seen - 1, shape)) * (shape.size * shape.size)
     token, wanted = start + (index - seen), index < end
@@ -139,16 +149,19 @@ def _read_states(
 
     number = token * (shape.heads * shape.groups) + head
     value = state_value(read, gate, weights, head + tl.arange(0, 1), shape)
-    store_rows(Output + number * shape.size, channel, value, wanted, shape)
-    tl.store(Logits + number, logit, wanted)
+    log_mass, rows = tl.load(Masses + number, wanted, 0.0), Output + number * shape.size
+    higher = tl.maximum(log_mass, logit)
+    of_keys, of_state = tl.exp2(log_mass - higher), tl.exp2(logit - higher)
+    context = load_rows(rows, channel, wanted, shape).to(tl.float32)
+    store_rows(rows, channel, context + (value - context) * (of_state / (of_keys + of_state))[:, None], wanted, shape)
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def _attend(
-    tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, Decoded: tl.tensor, Output: tl.tensor, Logits: tl.tensor,
+    tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, Decoded: tl.tensor, Output: tl.tensor, Masses: tl.tensor,
     capacity: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The softmax, which starts from the state's entry in `Output` and `Logits`."""
+    """The softmax over the keys. Its means go to `Output` [N, H, D], and the logs of its masses to `Masses` [N, H]."""
     sequence = find_sequence(sequences, tl.program_id(1))
     _, seen, _, start = sequence
     head, first, end = _query_tile(sequence, shape.queries, shape)
@@ -158,8 +171,7 @@ def _attend(
     wanted, closed = index < end, closed_blocks(first, shape)
     number = (start + (index - seen)) * (shape.heads * shape.groups) + head
     query = load_rows(tokens.query + number * shape.size, channel, wanted, shape)
-    from_state = load_rows(Output + number * shape.size, channel, wanted, shape).to(tl.float32)
-    softmax = tl.load(Logits + number, wanted, 0.0), tl.full([shape.queries], 1.0, tl.float32), from_state
+    softmax = empty_softmax(shape.queries, shape)
 
     shared_head = head // shape.groups
     kept = _kept_tokens(closed, head_entries(memory, shared_head, shape)[1], shape)
@@ -176,8 +188,10 @@ def _attend(
         softmax = attend_tile(query, key, value, is_left[None, :], softmax, shape)
 
     opened = open_count(end - 1, shape)
-    _, mass, total = attend_open(query, index, closed, 0, opened, softmax, tokens, memory, sequence, shared_head, shape)
+    softmax = attend_open(query, index, closed, 0, opened, softmax, tokens, memory, sequence, shared_head, shape)
+    peak, mass, total = softmax
     store_rows(Output + number * shape.size, channel, total / mass[:, None], wanted, shape)
+    tl.store(Masses + number, peak + tl.log2(mass), wanted)
 
 
 @triton.jit
@@ -186,44 +200,26 @@ def _fill_window(tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, shape:
     sequence = find_sequence(sequences, tl.program_id(2))
     _, seen, length, _ = sequence
     place, last = tl.program_id(0) * shape.rows + tl.arange(0, shape.rows), seen + length - 1
-    in_ring = last - (last + shape.span - (place - shape.sinks)) % shape.span
+    in_ring = last - (last + shape.ring - (place - shape.sinks)) % shape.ring
     index = tl.where(place < shape.sinks, place, in_ring)
-    wanted = (place < shape.sinks + shape.span) & (index >= seen) & (index <= last)
+    wanted = (place < shape.sinks + shape.ring) & (index >= seen) & (index <= last)
     keep_in_window(tokens, memory, sequence, index, place, wanted, tl.program_id(1), shape)
 
 
-def _answer(
-    tokens: FlatTokens,
-    weights: Weights,
-    memory: Memory,
-    sequences: Sequences,
-    history: Tensor,
-    most_kept: int,
-    output: Tensor,
-    shape: Shape,
-) -> None:
-    count, (_, capacity, entries, *_) = len(sequences.slots), memory.codes.shape
-    decoded = output.new_empty(count, entries * capacity, 2, shape.size)
+def _tiled(kernel: triton.JITFunction, rows: int, blocks: int, count: int, shape: Shape) -> Callable[..., None]:
+    """`kernel`, with a program for each tile of `rows` queries in `blocks` blocks."""
+    grid = blocks * triton.cdiv(shape.block, rows) * shape.heads * shape.groups, count
+    return functools.partial(kernel[grid], num_warps=4 if shape.channels * rows <= 64 * 128 else 8)
+
+
+def _decoded(memory: Memory, sequences: Sequences, capacity: int, counts: tuple[int, ...], shape: Shape) -> Tensor:
+    count = len(sequences.slots)
+    decoded = memory.window.new_empty(count, sum(counts) * capacity, 2, shape.size)
     if decoded.numel():
-        _decode[triton.cdiv(capacity * most_kept, shape.rows), shape.heads, count](
+        _decode[triton.cdiv(capacity * max(counts), shape.rows), shape.heads, count](
             memory, sequences, decoded, capacity, shape, num_stages=1
         )
-
-    # A call's tokens touch one block more than they can close.
-    blocks = history.shape[2]
-
-    def grid(rows: int) -> tuple[int, int]:
-        return blocks * triton.cdiv(shape.block, rows) * shape.heads * shape.groups, count
-
-    logits = output.new_empty(output.shape[:2], dtype=torch.float32)
-    warps = 4 if shape.channels * shape.rows <= 64 * 128 else 8
-    _read_states[grid(shape.rows)](
-        tokens, weights.read, memory, sequences, history, output, logits, blocks, shape, num_warps=warps, num_stages=1
-    )
-    warps = 4 if shape.channels * shape.queries <= 64 * 128 else 8
-    _attend[grid(shape.queries)](
-        tokens, memory, sequences, decoded, output, logits, capacity, shape, num_warps=warps, num_stages=shape.stages
-    )
+    return decoded
 
 
 def prefill(
@@ -234,16 +230,32 @@ def prefill(
     longest: int,
     output: Tensor | None,
     settings: Settings,
+    pages: Pages | None = None,
 ) -> None:
     """Take up to `longest` tokens of each sequence into `pools`, which must have room, and answer their queries.
 
     `output` [N, H, D] is None if they have none. Its rows that belong to no sequence are left as they are.
     """
-    shape = shape_of(tokens, weights, settings)
-    memory = memory_of(pools, weights, settings, shape)
+    shape, capacity, count = shape_of(weights, pools, pages, settings), capacity_of(pools, pages), len(sequences.slots)
+    memory = memory_of(weights, pools, pages, settings, shape)
     with torch.cuda.device_of(tokens.key):
-        history = close_blocks(tokens, weights.write, memory, sequences, longest, shape, output is not None)
-        if output is not None and history is not None:
-            _answer(tokens, weights, memory, sequences, history, max(settings.counts), output, shape)
-        places = triton.cdiv(shape.sinks + shape.span, shape.rows)
-        _fill_window[places, shape.heads, len(sequences.slots)](tokens, memory, sequences, shape)
+        closing = Closing(tokens, weights.write, memory, sequences, longest, shape, keeps_history=output is not None)
+        closing.keep_best(capacity)
+        await_states = branch(
+            fork_point(tokens.key, only_in_graphs=False) if TUNE["states"] else None, "states", closing.write_states
+        )
+        if output is None:
+            await_states()
+        else:
+            # A call's tokens touch one block more than they can close.
+            blocks, masses = closing.most + 1, output.new_empty(output.shape[:2], dtype=torch.float32)
+            decoded = _decoded(memory, sequences, capacity, settings.counts, shape)
+            _tiled(_attend, shape.queries, blocks, count, shape)(
+                tokens, memory, sequences, decoded, output, masses, capacity, shape, num_stages=shape.stages
+            )
+            await_states()
+            _tiled(_read_states, shape.rows, blocks, count, shape)(
+                tokens, weights.read, memory, sequences, closing.history, output, masses, blocks, shape, num_stages=1
+            )
+        places = triton.cdiv(shape.sinks + shape.ring, shape.rows)
+        _fill_window[places, shape.heads, count](tokens, memory, sequences, shape)

@@ -11,12 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..arguments import FlatTokens, Sequences, Weights
+from ...backends import sharing_a_core
+from ...streams import branch, fork_point
+from ..arguments import FlatTokens, Pages, Sequences, Weights
 from ..pools import Pools
 from ..settings import Settings
-from .closing import close_blocks
+from .addresses import find_blocks, find_home, find_state
+from .closing import Closing
 from .codes import attend_codes, attend_unrounded, centre_scores, mixed_query
-from .launch import Memory, Shape, hardware, memory_of, shape_of
+from .launch import TUNE, Memory, Shape, capacity_of, hardware, memory_of, shape_of
 from .state_entry import mapped_query, query_gates, standardised_query, state_value
 from .tiles import (
     LOWEST,
@@ -37,7 +40,7 @@ from .tiles import (
 
 # A core holds this many runs of entries at once. They are split until all the cores are full, within these lengths.
 _RUNS_A_CORE = 16
-_FEWEST_ENTRIES, _MOST_ENTRIES = 256, 2048
+_FEWEST_ENTRIES, _MOST_ENTRIES = tl.constexpr(256), 2048
 _MOST_OPEN_RUNS = 6
 # A matrix product needs this many rows.
 _ROWS = tl.constexpr(16)
@@ -110,64 +113,52 @@ def _ask_states(
     tl.store(scratch.gates + result, gate, wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"])
 def _prepare_queries(
-    part: tl.tensor, capacity: tl.tensor, tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple,
-    shape: tl.constexpr,
-) -> None:  # fmt: skip
+    tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple, capacity: tl.tensor, shape: tl.constexpr
+) -> None:
     """For some of a sequence's queries: their scores for a tile of blocks' centres or, behind those, their mixing."""
     heads: tl.constexpr = shape.heads * shape.groups
-    head_tiles: tl.constexpr = (heads + _ROWS - 1) // _ROWS
-    block_tiles = tl.cdiv(capacity, _BLOCKS_AT_ONCE)
-    number, block_tile = part // head_tiles // (block_tiles + 1), part // head_tiles % (block_tiles + 1)
+    block_tile, number = tl.program_id(1), tl.program_id(2)
     slot, index, _, token = find_sequence(sequences, number)
-    query_head = part % head_tiles * _ROWS + tl.arange(0, _ROWS)
+    query_head = tl.program_id(0) * _ROWS + tl.arange(0, _ROWS)
     head, wanted = query_head // shape.groups, query_head < heads
     queries = tokens.query + (token * heads + query_head) * shape.size
     closed = closed_blocks(index, shape)
-    if block_tile == block_tiles:
+    if block_tile == tl.num_programs(1) - 1:
         mixed = mixed_query(queries, head, wanted, memory, shape)
         rows = scratch.mixed + (number * heads + query_head) * shape.size
         store_rows(rows, tl.arange(0, shape.channels), mixed, wanted, shape)
     elif block_tile * _BLOCKS_AT_ONCE < closed:
         block = block_tile * _BLOCKS_AT_ONCE + tl.arange(0, _BLOCKS_AT_ONCE)
-        scores = centre_scores(queries, head, wanted, slot * capacity + block, block < closed, memory, shape)
+        found = find_blocks(find_home(number, slot, capacity, memory, shape), block, block < closed, shape)
+        scores = centre_scores(queries, head, wanted, found, block < closed, memory, shape)
         first = (number.to(tl.int64) * shape.heads + head) * capacity * shape.groups + query_head % shape.groups
         cells = scratch.centre_scores + first[:, None] + block[None, :] * shape.groups
         tl.store(cells, scores, wanted[:, None] & (block < closed)[None, :])
 
 
-@triton.jit(do_not_specialize=["count", "capacity", "open_runs"])
-def _begin(
+@triton.jit(do_not_specialize=["count", "open_runs"])
+def _attend_to_open(
     tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple, count: tl.tensor,
-    capacity: tl.tensor, open_runs: tl.tensor, shape: tl.constexpr,
+    open_runs: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Three small jobs that need nothing from each other, in one launch."""
-    part = tl.program_id(0)
-    open_parts, state_parts = count * shape.heads * open_runs, tl.cdiv(count, _ROWS) * shape.heads * shape.groups
+    """The state's questions need nothing from that, and are too small a job for a launch of their own."""
+    part, state_parts = tl.program_id(0), tl.cdiv(count, _ROWS) * shape.heads * shape.groups
     if part < state_parts:
         _ask_states(part, count, tokens, weights, memory, sequences, scratch, shape)
-    elif part < state_parts + open_parts:
+    else:
         _attend_to_window(part - state_parts, open_runs, tokens, memory, sequences, scratch, shape)
-    elif shape.bits < 16:
-        _prepare_queries(part - state_parts - open_parts, capacity, tokens, memory, sequences, scratch, shape)
-
-
-def _programs_to_begin(count: int, capacity: int, open_runs: int, shape: Shape) -> int:
-    heads = shape.heads * shape.groups
-    programs = triton.cdiv(count, _ROWS.value) * heads + count * shape.heads * open_runs
-    if shape.bits == 16:
-        return programs
-    return programs + count * triton.cdiv(heads, _ROWS.value) * (triton.cdiv(capacity, _BLOCKS_AT_ONCE.value) + 1)
 
 
 @triton.jit
-def _runs_by_head(memory: tl.tuple, kept_runs: tl.tensor, shape: tl.constexpr) -> tuple:
-    """How many runs of kept entries each head has, and where they end among a sequence's."""
+def _runs_by_head(memory: tl.tuple, closed: tl.tensor, most_runs: tl.tensor, shape: tl.constexpr) -> tuple:
+    """How many runs of kept entries each head has, and where they end among a sequence's. A short one has fewer."""
     head = tl.arange(0, triton.next_power_of_2(shape.heads))
     is_head = head < shape.heads
     counts = tl.load(memory.firsts + head + 1, is_head, 0) - tl.load(memory.firsts + head, is_head, 0)
-    runs = tl.cdiv(counts * kept_runs, tl.maximum(tl.sum(counts), 1))
+    entries = tl.maximum(tl.sum(counts), 1)
+    runs = tl.cdiv(counts * tl.minimum(most_runs, tl.cdiv(closed * entries, _FEWEST_ENTRIES)), entries)
     return runs, tl.cumsum(runs, 0)
 
 
@@ -183,23 +174,25 @@ def _attend_to_kept(
 ) -> None:  # fmt: skip
     part, number = tl.program_id(0), tl.program_id(1).to(tl.int64)
     slot, index, _, token = find_sequence(sequences, number)
-    runs, ends = _runs_by_head(memory, kept_runs, shape)
+    closed = closed_blocks(index, shape)
+    runs, ends = _runs_by_head(memory, closed, kept_runs, shape)
+    if part >= tl.sum(runs):
+        return
     head = tl.sum((ends <= part).to(tl.int32))
-    own_runs = _pick(runs, head)
-    _, count, entries = head_entries(memory, head, shape)
+    own_runs, count = _pick(runs, head), head_entries(memory, head, shape)[1]
     run = part - (_pick(ends, head) - own_runs)
-    first, end = _run_bounds(run, own_runs, closed_blocks(index, shape) * count, shape.codes)
+    first, end = _run_bounds(run, own_runs, closed * count, shape.codes)
 
     result = (number * tl.num_programs(0) + part) * shape.groups
     contexts, masses = scratch.kept_contexts + result * shape.size, scratch.kept_masses + result
-    slot_start = slot * capacity * entries
+    home = find_home(number, slot, capacity, memory, shape)
     if shape.bits == 16:
         queries = tokens.query + (token * shape.heads + head) * (shape.groups * shape.size)
-        attend_unrounded(queries, contexts, masses, memory, slot_start, first, end, head, shape)
+        attend_unrounded(queries, contexts, masses, memory, home, first, end, head, shape)
     else:
         first_query = (number * shape.heads + head) * shape.groups
         queries, scores = scratch.mixed + first_query * shape.size, scratch.centre_scores + first_query * capacity
-        attend_codes(queries, scores, contexts, masses, memory, slot_start, first, end, head, shape)
+        attend_codes(queries, scores, contexts, masses, memory, home, first, end, head, shape)
 
 
 @triton.jit
@@ -242,30 +235,43 @@ def _merged_kept(
         return peak, mass, mean * mass[:, None]
 
 
-@triton.jit(do_not_specialize=["open_runs", "kept_runs"])
+@triton.jit
+def _keep_token(tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, shape: tl.constexpr) -> None:
+    """Put one head of one sequence's token in the window. A sink has a place of its own, beside that in the ring."""
+    sequence = find_sequence(sequences, tl.program_id(1))
+    _, index, length, _ = sequence
+    as_sink = tl.arange(0, 2) == 1
+    places = tl.where(as_sink, index, shape.sinks + index % shape.ring)
+    wanted = (~as_sink | (index < shape.sinks)) & (length > 0)
+    keep_in_window(tokens, memory, sequence, index + 0 * places, places, wanted, tl.program_id(0), shape)
+
+
+@triton.jit(do_not_specialize=["open_runs", "kept_runs", "kept_parts"])
 def _finish(
     tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple, Output: tl.tensor,
-    open_runs: tl.tensor, kept_runs: tl.tensor, shape: tl.constexpr,
+    open_runs: tl.tensor, kept_runs: tl.tensor, kept_parts: tl.tensor, shape: tl.constexpr,
 ) -> None:  # fmt: skip
     """Read one head's state, merge it with the head's parts, and put the token in the window."""
     head, number = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    sequence = find_sequence(sequences, number)
-    slot, index, _, token = sequence
-    group, channel = tl.arange(0, shape.group_rows), tl.arange(0, shape.channels)
+    slot, index, length, token = find_sequence(sequences, number)
+    if length == 0:
+        return
+    closed, group, channel = closed_blocks(index, shape), tl.arange(0, shape.group_rows), tl.arange(0, shape.channels)
     is_query, owner = group < shape.groups, number * shape.heads + head
     query = owner * shape.groups + group
 
-    state = memory.states + (slot * shape.heads + head) * (shape.size * shape.size)
+    state = find_state(memory, slot, head, closed, shape)
     read = tl.full([shape.group_rows, shape.channels], 0, tl.float32)
     for first_row in tl.range(0, shape.size, shape.width, num_stages=1):
         row = first_row + tl.arange(0, shape.width)
         asking = load_rows(scratch.asking + query * shape.size, row, is_query, shape)
-        read = product(asking, load_rows(state + row * shape.size, channel, row < shape.size, shape), memory, read)
+        some = load_rows(state + row * shape.size, channel, (row < shape.size) & (closed > 0), shape)
+        read = product(asking, some, memory, read)
     logit, gate = tl.load(scratch.logits + query, is_query, LOWEST), tl.load(scratch.gates + query, is_query, 0.0)
     from_state = state_value(read, gate, weights, head * shape.groups + group, shape)
 
-    runs, ends = _runs_by_head(memory, kept_runs, shape)
-    first = number * tl.sum(runs) + _pick(ends - runs, head)
+    runs, ends = _runs_by_head(memory, closed, kept_runs, shape)
+    first = number * kept_parts + _pick(ends - runs, head)
     softmax = _merged_kept(first, _pick(runs, head), memory, scratch, head, shape)
     parts = scratch.open_contexts, scratch.open_masses, owner * open_runs, open_runs
     peak, mass, total = _add_parts(softmax, *parts, channel, 2 * _ROWS, shape)
@@ -274,21 +280,17 @@ def _finish(
     output = (total * of_keys + from_state * of_state) / (mass[:, None] * of_keys + of_state)
     rows = Output + ((token * shape.heads + head) * shape.groups + group) * shape.size
     store_rows(rows, channel, output, is_query, shape)
-
-    # A sink has a place of its own, beside that in the ring.
-    as_sink = tl.arange(0, 2) == 1
-    places = tl.where(as_sink, index, shape.sinks + index % shape.span)
-    keep_in_window(tokens, memory, sequence, index + 0 * places, places, ~as_sink | (index < shape.sinks), head, shape)
+    _keep_token(tokens, memory, sequences, shape)
 
 
-def _scratch(memory: Memory, count: int, open_runs: int, kept_parts: int, shape: Shape) -> _Scratch:
+def _scratch(memory: Memory, count: int, capacity: int, open_runs: int, kept_parts: int, shape: Shape) -> _Scratch:
     def room(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return memory.mixing.new_empty((count, *sizes), dtype=dtype)
 
     heads, half = shape.heads * shape.groups, memory.mixing.dtype
     return _Scratch(
         mixed=room(heads, shape.size, dtype=half),
-        centre_scores=room(heads, memory.codes.shape[1]),
+        centre_scores=room(heads, capacity),
         asking=room(heads, shape.size, dtype=half),
         logits=room(heads),
         gates=room(heads),
@@ -299,29 +301,74 @@ def _scratch(memory: Memory, count: int, open_runs: int, kept_parts: int, shape:
     )
 
 
+def _run_options(shape: Shape) -> dict[str, int]:
+    """A run of codes takes a single warp, which waits for no other. The largest heads need all its registers."""
+    if shape.bits == 16:
+        return {"num_warps": 4, "num_stages": 2}
+    return {"num_stages": 2} | (sharing_a_core(16, warps=1) if shape.channels <= 128 else {"num_warps": 1})
+
+
 def step(
-    tokens: FlatTokens, weights: Weights, pools: Pools, sequences: Sequences, output: Tensor, settings: Settings
+    tokens: FlatTokens,
+    weights: Weights,
+    pools: Pools,
+    sequences: Sequences,
+    output: Tensor,
+    settings: Settings,
+    pages: Pages | None = None,
+    ready: torch.cuda.Event | None = None,
 ) -> None:
-    """`prefill` for sequences with one new token each. Its launches depend only on the shapes of the tensors."""
-    shape, device = shape_of(tokens, weights, settings), hardware(output.device)
-    memory = memory_of(pools, weights, settings, shape)
-    count, (_, capacity, entries, *_) = len(sequences.slots), pools.codes.shape
-    open_runs = max(min(device.cores // (count * shape.heads), _MOST_OPEN_RUNS), 1)
+    """`prefill` for sequences with one new token each, or none. Its launches depend only on the shapes of the tensors.
+
+    In a ring with n spare places, up to n of the sequences may share a slot: a token, and the drafts that follow it.
+
+    Args:
+        ready: From `fork_point`, once `sequences` and `pages` were complete. Closing a block needs no new token, so
+            it can be done from then on, beside the earlier layers.
+    """
+    shape, capacity, count = shape_of(weights, pools, pages, settings), capacity_of(pools, pages), len(sequences.slots)
+    memory, cores = memory_of(weights, pools, pages, settings, shape), hardware(output.device).cores
+    heads, entries = shape.heads * shape.groups, sum(settings.counts)
+    open_runs = max(min(cores // (count * shape.heads), _MOST_OPEN_RUNS), 1)
     # Each head's share of the runs is rounded up.
-    filling = _RUNS_A_CORE * device.cores // count - shape.heads
-    kept_runs = max(min(filling, capacity * entries // _FEWEST_ENTRIES), capacity * entries // _MOST_ENTRIES, 1)
+    filling = min(_RUNS_A_CORE * cores // count - shape.heads, capacity * entries // _FEWEST_ENTRIES.value)
+    kept_runs = max(filling, capacity * entries // _MOST_ENTRIES, 1)
     kept_parts = sum(triton.cdiv(each * kept_runs, max(entries, 1)) for each in settings.counts)
-    scratch = _scratch(memory, count, open_runs, kept_parts, shape)
+    scratch = _scratch(memory, count, capacity, open_runs, kept_parts, shape)
     # With so few rows a product can take more channels at once, and waits for memory less often.
     wide = shape._replace(width=min(2 * shape.width, shape.channels))
     common = memory, sequences, scratch
 
-    with torch.cuda.device_of(output):
-        close_blocks(tokens, weights.write, memory, sequences, 1, shape, keeps_history=False)
-        _begin[(_programs_to_begin(count, capacity, open_runs, shape),)](
-            tokens, weights.read, *common, count, capacity, open_runs, wide, num_stages=min(shape.stages, 2)
+    def close_blocks() -> None:
+        closing = Closing(tokens, weights.write, memory, sequences, 1, shape, keeps_history=False)
+        closing.keep_best(capacity)
+        closing.write_states()
+
+    def attend_to_open() -> None:
+        if shape.ring > shape.span:
+            _keep_token[shape.heads, count](tokens, memory, sequences, shape)
+        _attend_to_open[(triton.cdiv(count, _ROWS.value) * heads + count * shape.heads * open_runs,)](
+            tokens, weights.read, *common, count, open_runs, wide, num_stages=min(shape.stages, 2)
         )
-        # A single warp waits for no other.
-        warps = 1 if shape.bits < 16 else 4
-        _attend_to_kept[kept_parts, count](tokens, *common, capacity, kept_runs, shape, num_warps=warps, num_stages=2)
-        _finish[shape.heads, count](tokens, weights.read, *common, output, open_runs, kept_runs, wide, num_stages=2)
+
+    with torch.cuda.device_of(output):
+        await_closing = branch(ready, "closing", close_blocks)
+        await_open = branch(fork_point(output) if TUNE["beside"] else None, "window", attend_to_open)
+        await_closing()
+        if shape.bits < 16:
+            grid = triton.cdiv(heads, _ROWS.value), triton.cdiv(capacity, _BLOCKS_AT_ONCE.value) + 1, count
+            _prepare_queries[grid](tokens, *common, capacity, wide, num_stages=1)
+        _attend_to_kept[kept_parts, count](tokens, *common, capacity, kept_runs, shape, **_run_options(shape))
+        await_open()
+        _finish[shape.heads, count](
+            tokens,
+            weights.read,
+            *common,
+            output,
+            open_runs,
+            kept_runs,
+            kept_parts,
+            wide,
+            num_stages=2,
+            num_warps=TUNE["finish_warps"],
+        )

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ...attention.reference import MASKED
+from .addresses import find_stored, window_places, window_rows
 
 # A kernel can read a global only if it is marked as a constant.
 LOWEST = tl.constexpr(MASKED)
@@ -52,15 +53,13 @@ def token_rows(
     """Pointers to the keys, values and rotations of open tokens, be they this call's or in the window."""
     slot, seen, _, start = sequence
     new = start + (index - seen)
-    old = slot * (shape.sinks + shape.span) + tl.where(index < shape.sinks, index, shape.sinks + index % shape.span)
     new_entry = (new * shape.heads + head) * shape.size
-    old_entry = memory.window + (old * shape.heads + head) * (2 * shape.size)
-    table: tl.constexpr = shape.size // 2 * 2
+    old_entry, old_rotations = window_rows(memory, slot, window_places(index, shape), head, shape)
     is_new = index >= seen
     return (
         tl.where(is_new, tokens.key + new_entry, old_entry),
         tl.where(is_new, tokens.value + new_entry, old_entry + shape.size),
-        tl.where(is_new, tokens.rotations + new * table, memory.rotations + old * table),
+        tl.where(is_new, tokens.rotations + new * (shape.size // 2 * 2), old_rotations),
     )
 
 
@@ -127,18 +126,13 @@ def key_centres(
 
 
 @triton.jit
-def stored_centres(
-    memory: tl.tuple, head: tl.tensor, blocks: tl.tensor, channel: tl.tensor, wanted: tl.tensor, shape: tl.constexpr
+def load_phases(
+    memory: tl.tuple, found: tl.tuple, channel: tl.tensor, wanted: tl.tensor, shape: tl.constexpr
 ) -> tl.tensor:
-    """The keys' centre in closed `blocks`, which are counted through all the slots."""
-    if shape.reach:
-        turns, _, pair, _ = pairing(channel, shape)
-        places = blocks[:, None] * (shape.size // 2) + pair[None, :]
-        phases = tl.load(memory.phases + places, wanted[:, None] & turns[None, :], 0).to(tl.int32)
-        return key_centres(memory, head, phases, channel, shape)
-    else:
-        centre = load_vector(memory.centre, 2 * head, channel, 0.0, shape)
-        return tl.broadcast_to(centre, [blocks.shape[0], channel.shape[0]])
+    """[blocks, channels]: those of the channels' pairs, in the blocks from `find_blocks`."""
+    turns, _, pair, _ = pairing(channel, shape)
+    rows = find_stored(memory.phases, found, 1, 0, shape.size // 2, shape)
+    return tl.load(rows[:, None] + pair[None, :], wanted[:, None] & turns[None, :], 0).to(tl.int32)
 
 
 @triton.jit
@@ -249,12 +243,12 @@ def keep_in_window(
     """Copy this call's tokens at `index` to those `places` of the window."""
     slot, seen, _, start = sequence
     channel = tl.arange(0, shape.channels)
-    new, old = start + (index - seen), slot * (shape.sinks + shape.span) + places
+    new = start + (index - seen)
     source = (new * shape.heads + head) * shape.size
-    target = memory.window + (old * shape.heads + head) * (2 * shape.size)
+    target, target_rotations = window_rows(memory, slot, places, head, shape)
     store_rows(target, channel, load_rows(tokens.key + source, channel, wanted, shape), wanted, shape)
     store_rows(target + shape.size, channel, load_rows(tokens.value + source, channel, wanted, shape), wanted, shape)
     table: tl.constexpr = shape.size // 2 * 2
     mask = wanted[:, None] & (channel < table)[None, :] & (head == 0)
     rotations = tl.load(tokens.rotations + new[:, None] * table + channel[None, :], mask)
-    tl.store(memory.rotations + old[:, None] * table + channel[None, :], rotations, mask)
+    tl.store(target_rotations[:, None] + channel[None, :], rotations, mask)

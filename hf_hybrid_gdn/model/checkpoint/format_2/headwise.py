@@ -3,27 +3,25 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from ..cache.memory import LayerMemory
-from ..ops.attention.reference import Heads
-from ..ops.backends import on_device
-from ..ops.layout import TokenLayout
-from ..ops.rotation import Rope
-from ..ops.sliding.reference import GATES, Weights, log_departed
-from ..ops.streams import fork_point, run_from
-from .hooks import is_unmodified
-from .mixer import Role
-from .modules import Decay, FullPrecision, GateBias, HeadMap, TrainedInFull
+from ...cache.memory import LayerMemory
+from ...layers.mixer import Role
+from ...layers.modules import Decay, FullPrecision, GateBias, HeadMap, TrainedInFull
+from ...ops.attention.reference import Heads
+from ...ops.layout import TokenLayout
+from ...ops.rotation import Rope
 from .sliding import SlidingMixer
-from .sliding_call import in_place_pass
 
 _READ_EPSILON = 1e-8
+_GATES = "decay", "write", "far", "output"
+# The count of departed tokens at which the far score has no term for it.
+_TYPICAL_COUNT = 1024
 
 
 class Gates(TrainedInFull):
@@ -31,14 +29,14 @@ class Gates(TrainedInFull):
 
     def __init__(self, heads: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(heads, len(GATES), width))
+        self.weight = nn.Parameter(torch.empty(heads, len(_GATES), width))
 
     def starting_values(self, generator: torch.Generator | None = None) -> dict[str, Tensor]:
         return {"weight": torch.zeros(self.weight.shape)}
 
     def forward(self, x: Tensor) -> Tensor:
         """[B, T, hidden] -> [B, T, H, 4]."""
-        return F.linear(x, self.weight.flatten(0, 1).to(x.dtype)).unflatten(-1, (-1, len(GATES)))
+        return F.linear(x, self.weight.flatten(0, 1).to(x.dtype)).unflatten(-1, (-1, len(_GATES)))
 
 
 class FarBias(FullPrecision):
@@ -53,7 +51,7 @@ class FarBias(FullPrecision):
         return {"bias": torch.zeros(self.bias.shape), "growth": torch.zeros(self.growth.shape)}
 
     def forward(self, gate: Tensor, departed: Tensor) -> Tensor:
-        return gate + self.bias + self.growth * log_departed(departed)
+        return gate + self.bias + self.growth * (departed.clamp_min(1) / _TYPICAL_COUNT).log()
 
 
 class ReadNorm(TrainedInFull):
@@ -69,18 +67,6 @@ class ReadNorm(TrainedInFull):
     def forward(self, read: Tensor, gate: Tensor) -> Tensor:
         normalised = F.rms_norm(read, self.weight.shape[1:], None, _READ_EPSILON).to(read.dtype)
         return normalised * self.weight.to(read.dtype) * (2 * gate.sigmoid()).to(read.dtype)[..., None]
-
-
-_READ_BY_KERNELS = {
-    "q_map": HeadMap,
-    "k_map": HeadMap,
-    "v_map": HeadMap,
-    "norm": ReadNorm,
-    "decay_bias": Decay,
-    "write_bias": GateBias,
-    "far_bias": FarBias,
-    "output_bias": GateBias,
-}
 
 
 def _pick(states: Tensor, runs: Sequence[range], size: int = 1) -> Tensor:
@@ -99,18 +85,14 @@ class HeadwiseMemory(SlidingMixer):
     Every parameter has these heads' query heads as its first dimension.
     """
 
-    read_epsilon = _READ_EPSILON
     replaces_attention = False
-    prefers_static_cache = True
     tunes_kernels = False
     heads_vary = True
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, kept: Collection[int]) -> None:
         converted = [head for head in range(config.num_key_value_heads) if head not in kept]
         super().__init__(config, layer_idx, converted)
-        self.query_heads = [head * self.groups + member for head in converted for member in range(self.groups)]
         self.kept = tuple(sorted(kept))
-        self.kept_query_heads = tuple(head for head in range(config.num_attention_heads) if head // self.groups in kept)
         self.runs = []
         for is_kept, heads in itertools.groupby(range(config.num_key_value_heads), kept.__contains__):
             members = list(heads)
@@ -153,28 +135,7 @@ class HeadwiseMemory(SlidingMixer):
     def _write_gate(self, b: Tensor) -> Tensor:
         return self.write_bias(b).sigmoid()
 
-    def plain_weights(self, device: torch.device) -> Weights | None:
-        parts: dict[str, Any] = self._modules
-        if not all(is_unmodified(parts[name], kind) for name, kind in _READ_BY_KERNELS.items()):
-            return None
-        return Weights(
-            on_device(self.converted, device),
-            parts["q_map"].weight,
-            parts["k_map"].weight,
-            parts["v_map"].weight,
-            parts["norm"].weight,
-            parts["decay_bias"].A_log,
-            parts["decay_bias"].dt_bias,
-            parts["write_bias"].bias,
-            parts["far_bias"].bias,
-            parts["far_bias"].growth,
-            parts["output_bias"].bias,
-        )
-
-    def plain_gates(self, x: Tensor) -> tuple[Tensor, None]:
-        return self.gates(x).flatten(0, 1), None
-
-    def remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
+    def _remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
         heads = self._subset(heads, kept=False)
         decay, write, far, output = self.gates(layout.pads_first(x)).unbind(-1)
         branches = self.branches(decay, write, heads, rope, layout, memory)
@@ -200,16 +161,7 @@ class HeadwiseMemory(SlidingMixer):
         """What the attention module's softmax would give, [B, T, all heads, D]. `x` is that module's input."""
         layout = (layout or TokenLayout()).to(x.device)
         memory = LayerMemory(cache, self.layer_idx)
-        fork = fork_point(x) if self.kept else None
-        output = in_place_pass(self, x, heads, rope, layout, memory)
-        if output is not None:
-            if self.kept:
-                # In a step, neither kind of head fills a GPU alone.
-                attended = run_from(fork, x.device, lambda: self._attend_with_kept(heads, cache))
-                output.index_copy_(2, on_device(self.kept_query_heads, x.device), attended)
-            return output
-
-        remembered = self.remember(x, heads, rope, layout, memory)
+        remembered = self._remember(x, heads, rope, layout, memory)
         if not self.kept:
             return remembered
         attended = self._attend_with_kept(heads, cache).to(remembered.dtype)

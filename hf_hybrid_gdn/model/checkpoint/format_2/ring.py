@@ -3,38 +3,29 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import take
-
-# Entries are padded to a multiple of this many numbers, which lets a GPU load them in wide words.
-_ALIGNMENT = 16
+from ...ops.layout import take
 
 
 def entry_width(head_dim: int, groups: int) -> int:
     """An entry is a token's key, its value, its key without RoPE, and one write gate for each query head."""
-    used = 3 * head_dim + groups
-    return used + -used % _ALIGNMENT
+    return 3 * head_dim + groups
 
 
 class Ring(NamedTuple):
-    """The first `sinks` places hold a document's first tokens, and later tokens take the other places in turn.
-
-    There is one place more than the window needs. A new token then overwrites nothing that its own step reads, so
-    the query heads of a group need not wait for each other.
-    """
+    """The first `sinks` places hold a document's first tokens, and later tokens take the other places in turn."""
 
     window: int
     sinks: int
 
     @property
     def places(self) -> int:
-        return self.sinks + self.window + 1
+        return self.sinks + self.window
 
     def place(self, index: Tensor) -> Tensor:
         """Where the token with this index in its document is kept."""
-        return torch.where(index < self.sinks, index, self.sinks + (index - self.sinks) % (self.window + 1))
+        return torch.where(index < self.sinks, index, self.sinks + (index - self.sinks) % self.window)
 
     def recent(self, ring: Tensor, seen: Tensor) -> Tensor:
         """The last W of `seen` [B, 1] tokens in order, [B, W, KV, C], from `ring` [B, KV, places, C]."""
@@ -47,9 +38,8 @@ class Ring(NamedTuple):
         `last` [B, 1] is the last entry's index in its document. The first `pads` [B, 1] entries are not tokens.
         """
         places = torch.arange(self.places, device=ring.device)
-        age = torch.where(places < self.sinks, last - places, (last - places) % (self.window + 1))
+        age = torch.where(places < self.sinks, last - places, (last - places) % self.window)
         source = entries.shape[1] - 1 - age
         is_new = (places <= last) & (source >= pads)
         new = take(entries, source.clamp(0, entries.shape[1] - 1)).transpose(1, 2)
-        new = F.pad(new, (0, ring.shape[-1] - new.shape[-1]))
         return torch.where(is_new[:, None, :, None], new, ring).contiguous()

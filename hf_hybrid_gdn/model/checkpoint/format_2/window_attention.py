@@ -1,16 +1,12 @@
 """Softmax attention over a part of the past."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..attention.reference import MASKED, soft_capped
-from ..backends import has_flash
-from ..chunks import CHUNK
-from ..layout import TokenLayout
-from ..precision import upcast
+from ...ops.attention.reference import MASKED, soft_capped
+from ...ops.chunks import CHUNK
+from ...ops.precision import upcast
 
 # A CPU takes a long sequence in parts with about this many scores, which then stay in its caches.
 _CPU_PART = 800_000
@@ -53,38 +49,6 @@ def _in_blocks(q: Tensor, recent: Tensor, index: Tensor, softcap: float | None) 
     return tokens(output), tokens(top - weights.gather(-1, place).log())
 
 
-class _FlashWindow(torch.autograd.Function):
-    """The window's output and log-mass from PyTorch's own FlashAttention, for documents that begin at `starts`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, window: int, scaling: float
-    ) -> tuple[Tensor, Tensor]:
-        length = q.shape[1]
-        rows = [x.flatten(0, 1).contiguous() for x in (q, k, v)]
-        ctx.arguments = starts, starts, length, length, 0.0, True
-        ctx.options = {"scale": scaling, "window_size_left": window - 1, "window_size_right": 0}
-        output, log_mass, *ctx.random_state, _ = torch.ops.aten._flash_attention_forward(
-            *rows, *ctx.arguments, False, **ctx.options
-        )
-        ctx.save_for_backward(*rows, output, log_mass)
-        return output.view_as(q), log_mass.T.reshape(q.shape[:3])
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, pull: Tensor, mass_pull: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        *rows, output, log_mass = ctx.saved_tensors
-        # The kernel takes no gradient in the log-mass. It uses `output` only in the dot product with `pull`, from
-        # which that gradient must be subtracted, so it is given an output that is shifted along `pull`.
-        direction = pull.float()
-        shift = mass_pull[..., None] / direction.square().sum(-1, keepdim=True).clamp_min(1e-36)
-        shifted = (output.view_as(pull) - shift * direction).to(output.dtype).flatten(0, 1).contiguous()
-        gradients = torch.ops.aten._flash_attention_backward(
-            pull.flatten(0, 1).contiguous(), *rows, shifted, log_mass, *ctx.arguments, *ctx.random_state, **ctx.options
-        )
-        return *(gradient.unflatten(0, pull.shape[:2]) for gradient in gradients), None, None, None
-
-
 def window_attention(
     q: Tensor,
     recent: Tensor,
@@ -92,7 +56,6 @@ def window_attention(
     index: Tensor,
     scaling: float,
     softcap: float | None = None,
-    layout: TokenLayout | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Softmax attention over each token's window and sinks, in time and memory linear in T.
 
@@ -102,23 +65,14 @@ def window_attention(
         sinks: [B, T or 1, S, 2, KV, D]: the same for the first S tokens of each token's document.
         index: [B, T], each token's index in its document.
         scaling, softcap: The teacher's factor on the scores, and its bound on them.
-        layout: Given if no document began before the call, so that FlashAttention can take the window.
 
     Returns:
         The output [B, T, H, D] and the log of the softmax's denominator [B, T, H], in at least fp32.
     """
     window = recent.shape[1] - q.shape[1]
-    grouped = (recent.shape[3], -1)
     with torch.autocast(q.device.type, enabled=False):
-        scaled = (upcast(q) * scaling).unflatten(2, grouped)
-        fits = softcap is None and recent.dtype.itemsize == 2 and q.shape[1] > 1
-        if layout is not None and fits and has_flash(q.device, q.shape[-1]):
-            keys, values = recent[:, window:].unbind(2)
-            starts = layout.segments(len(q), q.shape[1], q.device)
-            output, log_mass = _FlashWindow.apply(q.to(recent.dtype), keys, values, starts, window, scaling)
-            output, log_mass = output.unflatten(2, grouped), log_mass.unflatten(2, grouped)[..., None]
-        else:
-            output, log_mass = _in_blocks(scaled, recent, index, softcap)
+        scaled = (upcast(q) * scaling).unflatten(2, (recent.shape[3], -1))
+        output, log_mass = _in_blocks(scaled, recent, index, softcap)
 
         sink_keys, sink_values = upcast(sinks).unbind(3)
         # A sink that is still inside the window is counted there.

@@ -2,24 +2,17 @@
 
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig
 
-from ..cache.memory import LayerMemory
-from ..ops.attention.reference import Heads
-from ..ops.backends import on_device
-from ..ops.layout import TokenLayout
-from ..ops.rotation import Rope
-from ..ops.sliding.reference import Weights
-from .adoption import Adopter, output_projection
-from .hooks import is_unmodified
-from .mixer import ProjectedGates, Role
-from .modules import Decay, GatedRMSNorm, HeadMap
+from ...cache.memory import LayerMemory
+from ...layers.adoption import Adopter, output_projection
+from ...layers.mixer import ProjectedGates, Role
+from ...layers.modules import HeadMap
+from ...ops.attention.reference import Heads
+from ...ops.layout import TokenLayout
+from ...ops.rotation import Rope
 from .sliding import SlidingMixer
-from .sliding_call import in_place_pass
-
-_READ_BY_KERNELS = {"q_map": HeadMap, "k_map": HeadMap, "v_map": HeadMap, "norm": GatedRMSNorm, "decay_bias": Decay}
 
 
 class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
@@ -36,7 +29,6 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
     def __init__(self, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> None:
         super().__init__(config, layer_idx, range(config.num_key_value_heads))
         self.add_gates()
-        self.read_epsilon = self.norm.eps
 
         for name, parameter in attention.named_parameters():
             if parameter is output_projection(attention).weight:
@@ -57,20 +49,7 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
     def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
         return cls(config, layer_idx, attention)
 
-    def plain_weights(self, device: torch.device) -> Weights | None:
-        if not all(is_unmodified(getattr(self, name), kind) for name, kind in _READ_BY_KERNELS.items()):
-            return None
-        heads = on_device(self.converted, device)
-        maps = self.q_map.weight, self.k_map.weight, self.v_map.weight
-        return Weights(heads, *maps, self.norm.weight, self.decay_bias.A_log, self.decay_bias.dt_bias)
-
-    def plain_gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        far = self.far_proj(x)
-        # The last stands for the output gate, which here has a value for each channel.
-        gates = torch.stack([self.a_proj(x), self.b_proj(x), far, far], -1)
-        return gates.flatten(0, 1), self.split_heads(self.g_proj(x)).flatten(0, 1)
-
-    def remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
+    def _remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
         x = layout.pads_first(x)
         branches = self.branches(self.a_proj(x), self.b_proj(x), heads, rope, layout, memory)
         mixed = branches.near
@@ -90,9 +69,7 @@ class WindowedGatedDeltaNet(SlidingMixer, ProjectedGates, Adopter):
         tokens = (layout or TokenLayout()).to(hidden_states.device)
 
         def attend(heads: Heads) -> Tensor:
-            arguments = hidden_states, heads, position_embeddings, tokens, LayerMemory(cache, self.layer_idx)
-            output = in_place_pass(self, *arguments)
-            return self.remember(*arguments) if output is None else output
+            return self._remember(hidden_states, heads, position_embeddings, tokens, LayerMemory(cache, self.layer_idx))
 
         kwargs |= {"position_embeddings": position_embeddings, "attention_mask": None, "attend": attend}
         return self.adopted.forward(hidden_states, **kwargs)[0]

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..cache.memory import LayerMemory
-from ..ops.attention.reference import MASKED, Heads, undo_rope
-from ..ops.gated_delta_rule.dispatch import rollback_ends
-from ..ops.layout import TokenLayout, take
-from ..ops.precision import upcast
-from ..ops.rotation import Rope
-from ..ops.sliding.reference import Weights
-from ..ops.sliding.ring import Ring, entry_width
-from ..ops.sliding.window_attention import window_attention
-from .mixer import Mixer, PageLayout, Role
-from .modules import HeadMap
+from ...cache.memory import LayerMemory
+from ...layers.mixer import Mixer, Role
+from ...layers.modules import HeadMap
+from ...ops.attention.reference import MASKED, Heads, undo_rope
+from ...ops.gated_delta_rule.dispatch import rollback_ends
+from ...ops.layout import TokenLayout, take
+from ...ops.precision import upcast
+from ...ops.rotation import Rope
+from .ring import Ring, entry_width
+from .window_attention import window_attention
 
 
 @dataclass(frozen=True)
@@ -49,57 +48,26 @@ class SlidingMixer(Mixer):
     q_map: HeadMap
     k_map: HeadMap
     v_map: HeadMap
-    read_epsilon: float
     reads_teacher_heads = True
-    skips_trailing_pads = True
+    vllm_obstacle = "it is a window or head-wise student, as earlier releases made them"
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, converted: Sequence[int]) -> None:
         groups = config.num_attention_heads // config.num_key_value_heads
         super().__init__(config, layer_idx, len(converted) * groups)
         assert config.window is not None
         self.groups = groups
-        self.converted = tuple(converted)
         self.window = config.window
         self.sinks = config.window_sinks
         self.ring = Ring(self.window, self.sinks)
-        self.ring_shape = len(converted), *self.page_layout(config).history
+        self.ring_shape = len(converted), self.ring.places, entry_width(self.head_dim, groups)
         self.has_rope = layer_idx not in (config.layers_without_rope or ())
-        self.rope_may_stretch = not config.rope_types <= {"default", "linear", "dynamic", "llama3"}
         self.roles |= dict.fromkeys(("q_map.weight", "k_map.weight", "v_map.weight"), Role.HEAD_MAP)
 
     def _write_gate(self, b: Tensor) -> Tensor:
         return upcast(b).sigmoid()
 
-    def remember(self, x: Tensor, heads: Heads, rope: Rope, layout: TokenLayout, memory: LayerMemory) -> Tensor:
-        """The converted heads' output [B, T, H, D], from the layer's input `x` and all its `heads`."""
-        raise NotImplementedError
-
-    def plain_weights(self, device: torch.device) -> Weights | None:
-        """The parameters for `ops.sliding`, or None if a module that holds some must be called."""
-        raise NotImplementedError
-
-    def plain_gates(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The `gates` and `channel_gates` of `ops.sliding.Tokens`, for the input `x` [B, T, hidden]."""
-        raise NotImplementedError
-
-    @staticmethod
-    def page_layout(config: PreTrainedConfig) -> PageLayout:
-        groups, size = config.num_attention_heads // config.num_key_value_heads, config.head_dim
-        ring = Ring(config.window, config.window_sinks).places, entry_width(size, groups)
-        return PageLayout(1, (groups, size, size), ring)
-
-    def from_pages(self, states: Tensor, histories: Tensor, seen: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return seen.clone().view(-1, 1, 1), [states.flatten(1, 2), histories]
-
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         return super().cache_bytes(length, dtype) + dtype.itemsize * math.prod(self.ring_shape) + torch.long.itemsize
-
-    def empty_rings(self, like: Tensor, batch: int) -> Tensor:
-        return like.new_zeros(batch, *self.ring_shape)
-
-    def empty_states(self, like: Tensor, batch: int) -> Tensor:
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        return like.new_zeros(batch, self.heads, self.head_dim, self.head_dim, dtype=dtype)
 
     def _keys_and_values(self, entries: Tensor) -> Tensor:
         """[..., KV, C] -> [..., 2, KV, D]."""
@@ -120,7 +88,7 @@ class SlidingMixer(Mixer):
     ) -> Branches:
         """`a` and `b` [B, T, H] set the decay and the write gate. They have their pads first, and `heads` do not."""
         batch, length, _ = a.shape
-        plain = undo_rope(heads, rope, self.rope_may_stretch) if self.has_rope else heads
+        plain = undo_rope(heads, rope) if self.has_rope else heads
         query, key, value, plain_query, plain_key = (
             self.split_heads(layout.pads_first(states.transpose(1, 2).flatten(2)))
             for states in (heads.query, heads.key, heads.value, plain.query, plain.key)
@@ -131,14 +99,13 @@ class SlidingMixer(Mixer):
         seen = memory.recent(1, a.new_empty(batch, 0, 1, dtype=torch.long))[:, 0]
         index = layout.token_index(seen, length)
         memory.append(1, index[..., None] + 1)
-        rings = self.empty_rings(value, batch) if memory.rings is None else memory.rings.to(value.dtype)
-        stream = layout.join(self.ring.recent(rings, seen)[..., : entries.shape[-1]], entries)
+        rings = value.new_zeros(batch, *self.ring_shape) if memory.rings is None else memory.rings.to(value.dtype)
+        stream = layout.join(self.ring.recent(rings, seen), entries)
         sinks = self._sinks(entries, rings, index, layout)
         if memory.cache is not None:
             pads, ends = layout.pad_counts(index), rollback_ends(length, memory.rollback)
             memory.store_rings([self.ring.advanced(rings, entries[:, :n], index[:, n - 1 : n], pads) for n in ends])
 
-        may_flash = memory.rings is None and self.config.recurrence_backend != "reference"
         near, log_mass = window_attention(
             query,
             self._keys_and_values(stream),
@@ -146,7 +113,6 @@ class SlidingMixer(Mixer):
             index,
             heads.scaling,
             heads.softcap,
-            layout if may_flash else None,
         )
 
         _, old_value, old_key, old_b = stream[:, :length].split([part.shape[-1] for part in parts], -1)

@@ -1,1 +1,0 @@
-"""A sliding window joined with a GDN state."""
