@@ -36,8 +36,10 @@ RUNS = {
     "tokens": TOKENS,
     "tokens_quick": {"recipe": "quick"},
     "tokens_no_state": TOKENS,
-    **{f"tokens_{init}": TOKENS | {"init": init} for init in ("copy", "taylor_only", "align_only")},
-    **{f"tokens_unpolished_{init}": UNPOLISHED | {"init": init} for init in ("taylor", "align_only")},
+    **{
+        f"tokens_unpolished_{init}": UNPOLISHED | {"init": init}
+        for init in ("copy", "taylor_only", "align_only", "taylor")
+    },
     "fixed_heads": TOKENS | {"keep_heads": 1 / 8},
     "fixed_layers": STANDARD | {"window": 64},
     "standard": STANDARD,

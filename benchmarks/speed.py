@@ -37,7 +37,7 @@ SIZES = ("1x4096", "1x32768", "1x131072", "8x32768")
 NEW_TOKENS, UNTIMED_TOKENS, REAL_CONTEXT = 32, 8, 128
 THROUGHPUT_LENGTH = 32768
 # What the largest batch leaves free: for the allocator's rounding, and for the activations of each row's real context.
-SPARE_BYTES, SPARE_BYTES_A_ROW = 4e9, 4e7
+SPARE_BYTES, SPARE_BYTES_A_ROW = 4e9, 6e7
 # cuDNN's attention plans anew for every length, and so at every step.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ON_GPU = DEVICE.type == "cuda"

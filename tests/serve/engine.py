@@ -1,12 +1,16 @@
 """Starts vLLM on a tiny student, and says how far its results are from Transformers'."""
 
 import contextlib
+import copy
 import os
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from tests import families, tiny
 
@@ -61,13 +65,26 @@ def running(folder, **options):
 
     # vLLM compiles small helpers even in eager mode, which takes longer than these tests.
     stance = "force_eager" if (OPTIONS | options)["enforce_eager"] else "default"
-    with torch.compiler.set_stance(stance):
+    with torch.compiler.set_stance(stance), contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
         llm = LLM(folder, disable_log_stats=False, **OPTIONS | options)
-        try:
-            yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
-            cleanup_dist_env_and_memory()
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """Let vLLM's attention share its blocks with other pages. Its kernel for CPUs cannot, but the stand-in can."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    from hf_hybrid_gdn.serve.vllm import caches
+
+    with (
+        mock.patch.object(CPUAttentionBackend, "supported_kv_cache_layouts", lambda: (KVCacheLayout.BLHNC,)),
+        mock.patch.object(caches, "current_platform", mock.Mock(is_cpu=lambda: False)),
+    ):
+        yield
 
 
 def greedy(count, **options):
@@ -95,3 +112,19 @@ def worst_error(student, results):
         logprobs = [each[token].logprob for each, token in zip(result.outputs[0].logprobs, answer, strict=True)]
         errors.append(logprob_error(student, result.prompt_token_ids, answer, logprobs))
     return torch.tensor(errors).max().item()
+
+
+def metric(llm, name):
+    return sum(each.value for each in llm.get_metrics() if each.name == name)
+
+
+def teachers_adapter(folder, student, seed):
+    """Saves an adapter of the teacher in `folder`. Returns its folder, and `student` with it merged in."""
+    teacher, saved = AutoModelForCausalLM.from_pretrained(folder / "teacher"), folder / f"adapter-{seed}"
+    adapted = get_peft_model(teacher, LoraConfig(r=4, target_modules="all-linear"))
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in adapted.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(0, 0.05, generator=generator)
+    adapted.save_pretrained(saved)
+    return str(saved), PeftModel.from_pretrained(copy.deepcopy(student), saved).merge_and_unload()

@@ -1,13 +1,16 @@
 """vLLM's own engine, against Transformers. On a CPU its compiled operations are stood in for. See .ci/vllm."""
 
+import contextlib
+import copy
 import importlib.util
-from unittest import mock
 
 import pytest
+import torch
 
-from tests import tiny
+from hf_hybrid_gdn import HybridGDNForCausalLM
 from tests.serve import engine
-from tests.serve.engine import TOLERANCE, greedy, prompts, running, saved_student, worst_error
+from tests.serve.engine import TOLERANCE, greedy, metric, prompts, running, saved_student, worst_error
+from tests.serve.quantised import quantised_copy
 
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
@@ -15,17 +18,13 @@ engine.prepare_this_process()
 pytestmark = pytest.mark.filterwarnings("ignore:The calibration text")
 
 
-def metric(llm, name):
-    return sum(each.value for each in llm.get_metrics() if each.name == name)
-
-
 @pytest.mark.parametrize(
     ("family", "kind", "memory_only"),
     [
-        ("qwen3", "heads", True),
-        ("granitemoehybrid", "heads", False),
-        ("gemma3_text", "heads", False),
-        ("qwen2", "window", False),
+        ("gemma2", "tokens", False),
+        ("glm4", "tokens", False),
+        ("mixtral", "tokens", True),
+        ("qwen2_5_vl", "tokens", True),
         ("llama", "pure", False),
     ],
 )
@@ -33,61 +32,89 @@ def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_
     student, folder = saved_student(tmp_path, family, kind, memory_only)
     # More requests than run at once, so that later ones take over used pages.
     requests = prompts(330, 1, 45, 20, 21, 130)
-    with running(folder) as llm:
+    # Pure layers keep the layout of vLLM's attention for CPUs, in which each page has a block to itself.
+    with engine.as_on_a_gpu() if kind == "tokens" else contextlib.nullcontext(), running(folder) as llm:
         results = llm.generate(requests, [greedy(count) for count in (5, 30, 12, 3, 8, 9)])
         (again,) = llm.generate({"prompt_token_ids": [*requests[0]["prompt_token_ids"], 7, 8]}, greedy(9))
+        assert llm.apply_model(lambda model: model.num_moe_layers) == [4 * (family == "mixtral")]
     assert again.num_cached_tokens > 0
     assert worst_error(student, [*results, again]) < TOLERANCE
 
 
-@pytest.mark.gpu
-def test_a_large_batch_equals_transformers(tmp_path):
-    from hf_hybrid_gdn.model.ops.sliding import step_kernel
-
-    student, folder = saved_student(tmp_path)
-    spying = mock.patch.object(step_kernel, "batched_step", wraps=step_kernel.batched_step)
-    with spying as batched_step, running(folder, max_num_seqs=40) as llm:
-        results = llm.generate(prompts(*range(1, 38)), greedy(30))
-    assert batched_step.called
-    assert worst_error(student, results) < TOLERANCE
-
-
-def test_cancelled_and_preempted_requests_leave_no_trace(tmp_path):
-    student, folder = saved_student(tmp_path)
-    options = {"enable_prefix_caching": False, "max_model_len": 256, "num_gpu_blocks_override": 10}
-    with running(folder, **options) as llm:
+def test_cancelled_and_preempted_requests_leave_no_trace_at_another_budget(tmp_path):
+    _, folder = saved_student(tmp_path, "qwen3")
+    budget = {"keep_tokens": 0.9, "cache_bits": 8, "window": 8}
+    options = {"enable_prefix_caching": False, "max_model_len": 256, "num_gpu_blocks_override": 9}
+    with running(folder, hf_overrides=budget, **options) as llm:
         cancelled = llm.llm_engine.add_request("cancelled", prompts(90)[0], greedy(100))
         for _ in range(5):
             llm.llm_engine.step()
         llm.llm_engine.abort_request([cancelled, "cancelled"])
         assert not llm.llm_engine.has_unfinished_requests()
-        # All three fit while they are short, and outgrow the cache together.
-        results = llm.generate(prompts(30, 40, 50), greedy(150))
+        # They fit while they are short, and outgrow the cache together.
+        results = llm.generate(prompts(110, 115, 120), greedy(30))
         assert metric(llm, "vllm:num_preemptions") > 0
+    assert worst_error(HybridGDNForCausalLM.from_pretrained(folder, **budget), results) < TOLERANCE
+
+
+def test_several_of_the_teachers_adapters_share_a_batch(tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    student, folder = saved_student(tmp_path, "qwen3", memory_only=True)
+    paths, adapted = zip(*(engine.teachers_adapter(tmp_path, student, seed) for seed in (1, 2)), strict=True)
+    adapters = [None, *(LoRARequest(path, number, path) for number, path in enumerate(paths, 1))]
+    with running(folder, enable_lora=True, max_loras=2, max_lora_rank=8) as llm:
+        results = llm.generate(prompts(60) * 3, greedy(8), lora_request=adapters)
+    for model, result in zip((student, *adapted), results, strict=True):
+        assert worst_error(model, [result]) < TOLERANCE
+    assert worst_error(student, results[1:2]) > 2 * TOLERANCE
+
+
+@pytest.mark.parametrize("method", ["fp8", "gptq"])
+def test_the_memory_alone_goes_on_a_quantised_copy_of_its_teacher(method, tmp_path):
+    student, folder = saved_student(tmp_path, "qwen3", memory_only=True, intermediate_size=128)
+    # Nothing is chosen or rounded, since these run in half precision, where close choices go either way.
+    budget = {"keep_tokens": 1, "cache_bits": 16}
+    student.config.update(budget)
+    rounded = copy.deepcopy(student)
+    rounded.load_state_dict(quantised_copy(tmp_path / "teacher", tmp_path / "copy", method), strict=False)
+    overrides = budget | {"teacher_name_or_path": str(tmp_path / "copy")}
+    with running(folder, hf_overrides=overrides, dtype="bfloat16" if method == "fp8" else "float16") as llm:
+        results = llm.generate(prompts(70, 40), greedy(8))
+        (memory,) = llm.apply_model(lambda model: model.model.layers[1].linear_attn.state_dict())
+    assert worst_error(rounded, results) < worst_error(student, results) / 4
+    expected = student.model.layers[1].linear_attn.state_dict()
+    torch.testing.assert_close(memory, expected, check_dtype=False, check_device=False, atol=1e-3, rtol=1e-2)
+
+
+def test_an_update_reaches_the_weights_of_a_memory_saved_alone(tmp_path):
+    student, folder = saved_student(tmp_path, memory_only=True)
+    names = "model.layers.1.self_attn.v_proj.weight", "model.layers.2.linear_attn.state_value.constant"
+    update = [(name, student.get_parameter(name).data.neg_()) for name in names]
+    with running(folder) as llm:
+        llm.apply_model(lambda model: model.load_weights(update))
+        assert worst_error(student, llm.generate(prompts(70), greedy(4))) < TOLERANCE
+
+
+@pytest.mark.parametrize(("limit", "length"), [(None, 200), (512, 300)])
+def test_longrope_has_the_factors_that_vllm_gives_its_teacher(limit, length, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+    student, folder = saved_student(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=256)
+    with running(folder, max_model_len=limit) as llm:
+        assert llm.model_config.max_model_len == (limit or 256)
+        assert worst_error(student, llm.generate(prompts(length), greedy(4))) < TOLERANCE
+
+
+def test_an_offloaded_prefix_comes_back(tmp_path):
+    student, folder = saved_student(tmp_path)
+    copies = contextlib.nullcontext() if engine.ON_GPU else importlib.import_module("stand_ins").offloading()
+    with copies, running(folder, kv_offloading_size=0.01) as llm:
+        llm.generate(prompts(450), greedy(4))
+        llm.generate(prompts(3), greedy(4))  # a store ends a few steps later
+        assert llm.reset_prefix_cache()
+        llm.apply_model(
+            lambda model: model.model.layers[0].self_attn.attn.open.pages.untyped_storage().fill_(255) and None
+        )
+        results = llm.generate(prompts(450), greedy(4))
+        assert metric(llm, "vllm:external_prefix_cache_hits") > 0
     assert worst_error(student, results) < TOLERANCE
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"tensor_parallel_size": 2}, "tensor parallelism.*--pipeline-parallel-size"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
-        ({"enable_lora": True}, "Merge the adapter"),
-        ({"kv_cache_dtype": "fp8"}, "not quantised"),
-    ],
-)
-def test_what_cannot_work_is_refused_before_any_worker_starts(options, reason, tmp_path):
-    from vllm import EngineArgs
-
-    _, folder = saved_student(tmp_path)
-    with pytest.raises(ValueError, match=reason):
-        EngineArgs(folder, **engine.OPTIONS | options).create_engine_config()
-
-
-def test_a_token_wise_student_is_refused_by_name(tmp_path):
-    from vllm import EngineArgs
-
-    tiny.hybrid(**tiny.STUDENTS["tokens"]).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="Serve it with `hybrid-gdn serve`"):
-        EngineArgs(str(tmp_path), **engine.OPTIONS).create_engine_config()

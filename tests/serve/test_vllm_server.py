@@ -25,22 +25,34 @@ def flags(options):
 
 
 @pytest.mark.skipif(engine.ON_GPU, reason="needs a device for each rank, which CPU processes stand for")
-@pytest.mark.parametrize("parallel", ["pipeline_parallel_size", "data_parallel_size"])
-def test_the_server_answers_as_transformers_does_on_two_ranks(parallel, tmp_path):
-    student, folder = engine.saved_student(tmp_path)
+@pytest.mark.parametrize(
+    ("family", "heads", "ranks"),
+    [
+        ("gemma3_text", 1, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("olmo2", 4, {"tensor_parallel_size": 2}),
+        ("phi3", 4, {"tensor_parallel_size": 2}),
+        ("cohere", 4, {"tensor_parallel_size": 2}),
+        ("llama", 4, {"data_parallel_size": 2}),
+    ],
+)
+def test_the_server_answers_as_transformers_does_on_several_ranks(family, heads, ranks, tmp_path):
+    student, folder = engine.saved_student(tmp_path, family, num_key_value_heads=heads)
+    adapter, adapted = engine.teachers_adapter(tmp_path, student, 1)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, "--host", "127.0.0.1"]
-    command += flags(engine.OPTIONS | {parallel: 2})
+    command += flags(engine.OPTIONS | ranks | {"enable_lora": True, "lora_modules": f"adapted={adapter}"})
     environment = engine.ENVIRONMENT | {"TORCHDYNAMO_DISABLE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    models = {folder: student, "adapted": adapted}
 
-    def error(request):
+    def error(name, request):
         prompt = request["prompt_token_ids"]
-        options = {"temperature": 0, "max_tokens": 12, "logprobs": 0}
+        options = {"temperature": 0, "max_tokens": 8, "logprobs": 0}
         extra = {"return_token_ids": True, "ignore_eos": True}
-        (choice,) = client.completions.create(model=folder, prompt=prompt, extra_body=extra, **options).choices
-        return engine.logprob_error(student, prompt, choice.token_ids, choice.logprobs.token_logprobs)
+        (choice,) = client.completions.create(model=name, prompt=prompt, extra_body=extra, **options).choices
+        return engine.logprob_error(models[name], prompt, choice.token_ids, choice.logprobs.token_logprobs)
 
     with client_of(command, tmp_path / "log", environment) as client, ThreadPoolExecutor(4) as pool:
-        assert all(each < engine.TOLERANCE for each in pool.map(error, engine.prompts(250, 3, 40, 60)))
+        errors = list(pool.map(error, [*models] * 2, engine.prompts(250, 60, 3, 40)))
+        assert max(errors) < engine.TOLERANCE
         chat = {"model": folder, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
         pieces = [chunk.choices[0].delta.content for chunk in client.chat.completions.create(stream=True, **chat)]
         assert "".join(filter(None, pieces)) == client.chat.completions.create(**chat).choices[0].message.content

@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ...model.layers.token_wise import TokenWiseMixer
 from ...model.layers.token_wise_call import suits_kernels
@@ -27,7 +28,7 @@ class Call(NamedTuple):
     """Sequences that the kernels take together.
 
     Attributes:
-        sequences: One that only pads a CUDA graph's batch has the length 0.
+        sequences: One that only pads a CUDA graph's batch, or has no page, has the length 0.
         rows, columns: Each one's row in vLLM's block tables, and the column of its open page.
         spans: For prefills, each one's tokens again, on the host. The longest is the first.
         context: None has had more tokens by the end.
@@ -131,7 +132,11 @@ class BatchBuilder(AttentionMetadataBuilder):
             self._decodes(step, decode_tokens) if decode_tokens else None,
             self._prefills(step, decodes) if prefills else [],
         )
-        return self.update_block_table(batch, step.block_table_tensor, step.slot_mapping)
+        batch = self.update_block_table(batch, step.block_table_tensor, step.slot_mapping)
+        # vLLM's trial runs have only block 0. Its attention reads that under a mask, which would not hide a NaN.
+        for call in batch.calls:
+            call.sequences.lengths.mul_(call.sequences.slots > 0)
+        return batch
 
     def update_block_table(self, metadata: Batch, blk_table: Tensor, slot_mapping: Tensor) -> Batch:
         def with_slots(call: Call, slots: Tensor) -> Call:
@@ -143,7 +148,7 @@ class BatchBuilder(AttentionMetadataBuilder):
 
 
 class TableBuilder(AttentionMetadataBuilder):
-    """The closed caches need only their block table, which vLLM keeps at one address."""
+    """The closed cache needs only its block table, which vLLM keeps at one address."""
 
     def __init__(
         self, spec: KVCacheSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
@@ -160,7 +165,14 @@ class TableBuilder(AttentionMetadataBuilder):
         return common_attn_metadata.block_table_tensor
 
 
-class BatchBackend(AttentionBackend):
+class _Backend(AttentionBackend):
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """A page must be one run of bytes. In the first two layouts, pages of different sizes can share a block."""
+        return KVCacheLayout.BLNHC, KVCacheLayout.BLHNC, KVCacheLayout.LBNHC, KVCacheLayout.LBHNC
+
+
+class BatchBackend(_Backend):
     @staticmethod
     def get_name() -> str:
         return "HYBRID_GDN_OPEN"
@@ -174,7 +186,7 @@ class BatchBackend(AttentionBackend):
         return True
 
 
-class TableBackend(AttentionBackend):
+class TableBackend(_Backend):
     @staticmethod
     def get_name() -> str:
         return "HYBRID_GDN_CLOSED"

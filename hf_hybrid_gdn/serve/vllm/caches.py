@@ -6,9 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed import get_pp_group
 from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.platforms import current_platform
+from vllm.utils.math_utils import round_up
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
@@ -19,11 +22,11 @@ from ...model.layers.gated_delta_net import GatedDeltaNet
 from ...model.ops.token_wise.paging import ALIGNMENT, PageFormat
 from ...model.ops.token_wise.settings import Settings
 from .batch import BatchBackend, TableBackend
-from .page_plan import Attention, Needs, PagePlan, choose_plan
+from .page_plan import Attention, Needs, PagePlan, choose_plan, group_count
 from .sharding import Shard, balanced_shards
 
 # Pages are fitted to sequences of this length. `--max-model-len` would not do, since vLLM may change it afterwards.
-_USUAL_LENGTH = 32768
+_USUAL_LENGTH = 65536
 
 
 def stage_counts(config: HybridGDNConfig, layers: range) -> dict[int, tuple[int, ...]]:
@@ -67,38 +70,49 @@ def page_plan(vllm_config: VllmConfig) -> PagePlan:
     first, end = get_pp_indices(config.num_hidden_layers, 0, parallel.pipeline_parallel_size)
     layer_types, counts = config.layer_types[first:end], stage_counts(config, range(first, end))
     shards = balanced_shards(counts, parallel.tensor_parallel_size)[0]
-    formats = {layer: page_format(vllm_config, counts[layer], shards[layer], 1) for layer in counts}
+    formats = [page_format(vllm_config, counts[layer], shards[layer], 1) for layer in counts]
     length = min(config.max_position_embeddings, _USUAL_LENGTH)
+    attention = _attention_needs(vllm_config, layer_types, length)
     needs = Needs(
         length=length,
         open_layers=layer_types.count(LINEAR),
         open_bytes=open_bytes(vllm_config),
-        closed_bytes={layer: each.closed_bytes for layer, each in formats.items()},
-        block=max((each.settings.block for each in formats.values()), default=1),
-        attention=_attention_needs(vllm_config, layer_types, length),
+        closed_bytes=sum(each.closed_bytes for each in formats),
+        block=max((each.settings.block for each in formats), default=1),
+        attention=attention,
+        shares_blocks=not (attention and current_platform.is_cpu()),
     )
     return choose_plan(needs)
 
 
 def cache_groups(vllm_config: VllmConfig, configs: dict[str, KVCacheLayerConfig]) -> list[KVCacheGroup]:
-    """Groups of alike caches, with pages of one size."""
+    """Groups of alike caches, each with as many as fit in a block."""
     plan, stages = page_plan(vllm_config), vllm_config.parallel_config.pipeline_parallel_size
-    specs = {}
-    for name, config in configs.items():
-        specs[name] = replace(config.spec, page_size_padded=None)
-        if isinstance(config.spec, AttentionSpec) and not name.startswith(ClosedCache.PREFIX):
-            specs[name] = specs[name].copy_with_new_block_size(plan.attention_tokens)
-    page_bytes = ALIGNMENT * math.ceil(max(spec.page_size_bytes for spec in specs.values()) / ALIGNMENT)
+    specs = {name: config.spec for name, config in configs.items()}
+    for name, spec in specs.items():
+        if isinstance(spec, AttentionSpec) and not name.startswith(ClosedCache.PREFIX):
+            specs[name] = spec.copy_with_new_block_size(plan.attention_tokens)
+    largest = max(spec.page_size_bytes for spec in specs.values())
+    shares_blocks = vllm_config.cache_config.get_resolved_kv_cache_layout().is_block_outermost
+    if not shares_blocks:
+        specs = {name: replace(spec, page_size_padded=round_up(largest, ALIGNMENT)) for name, spec in specs.items()}
 
-    kinds: dict[object, dict[str, KVCacheLayerConfig]] = {}
+    kinds: dict[object, list[str]] = {}
     for name, config in configs.items():
-        kind = name.startswith(ClosedCache.PREFIX) or (config.manager_config, specs[name], config.is_draft)
-        kinds.setdefault(kind, {})[name] = replace(config, spec=replace(specs[name], page_size_padded=page_bytes))
+        # Each stage of a pipeline has a closed cache of another size.
+        kind = (
+            ClosedCache
+            if name.startswith(ClosedCache.PREFIX)
+            else (config.manager_config, specs[name], config.is_draft)
+        )
+        kinds.setdefault(kind, []).append(name)
     groups = []
-    for alike in kinds.values():
-        members, count = list(alike.items()), math.ceil(len(alike) / (plan.pages * stages))
-        # In turn, so that each stage of a pipeline holds an even share of each group.
-        groups += [KVCacheGroup.from_layers(dict(members[first::count])) for first in range(count)]
+    for names in kinds.values():
+        layers = math.ceil(len(names) / (1 if configs[names[0]].is_draft else stages))
+        count = group_count(layers, specs[names[0]].page_size_bytes, max(plan.block_bytes, largest), shares_blocks)
+        # In turn, so that each stage holds an even share of each group.
+        members = [names[first::count] for first in range(count)]
+        groups += [KVCacheGroup.from_layers({n: replace(configs[n], spec=specs[n]) for n in own}) for own in members]
     return groups
 
 
@@ -135,16 +149,21 @@ class OpenCache(nn.Module, MambaBase):
 
 
 class ClosedCache(nn.Module, AttentionLayerBase):
-    """A page of `size` bytes for each run of `tokens` tokens, which depends on no later token."""
+    """A page of `size` bytes for each run of `tokens` tokens, which depends on no later token. Each stage has one."""
 
     PREFIX = "closed_blocks"
     kv_cache: Tensor
 
-    def __init__(self, number: int, size: int, tokens: int) -> None:
+    def __init__(self, size: int, tokens: int) -> None:
         super().__init__()
-        self.name = f"{self.PREFIX}.{number}"
+        self.name = f"{self.PREFIX}.{get_pp_group().rank_in_group}"
         self.spec = AttentionSpec(
-            block_size=tokens, num_kv_heads=1, head_size=math.ceil(size / tokens), head_size_v=0, dtype=torch.uint8
+            block_size=tokens,
+            num_kv_heads=1,
+            head_size=math.ceil(size / tokens),
+            head_size_v=0,
+            dtype=torch.uint8,
+            block_stride_alignment=ALIGNMENT,
         )
         get_current_vllm_config().compilation_config.static_forward_context[self.name] = self
 

@@ -8,9 +8,8 @@ from vllm.config import ModelConfig, VllmConfig
 from ...model.checkpoint.files import optional_file
 from ...model.modeling_hybrid_gdn import mixer_class
 from ...model.ops.token_wise.settings import BLOCK
-from ...model.options import check_keep_tokens
 from .page_plan import FEWEST_TOKENS
-from .teacher import hub_options
+from .teacher import hub_options, overrides
 
 # The plug-in builds on vLLM's cache layout and its Transformers back end, which change between minor releases.
 SUPPORTED_RELEASE = "0.35"
@@ -30,6 +29,10 @@ def check_version() -> None:
 
 def check_student(model: ModelConfig) -> None:
     config = model.hf_config
+    if config.share_logits is None and "window" in overrides(model):
+        raise ValueError(
+            "`window` can be changed only in a token-wise student. Convert its teacher again, without `keep`."
+        )
     if obstacle := mixer_class(config).vllm_obstacle:
         raise ValueError(
             f"vLLM cannot serve {model.model}: {obstacle}. Convert its teacher anew, with "
@@ -41,11 +44,7 @@ def check_student(model: ModelConfig) -> None:
             "its own, for --enable-lora --lora-modules, or merge it with peft's merge_and_unload."
         )
     # vLLM sets what --hf-overrides gives after the configuration has checked itself.
-    if isinstance(config.keep_tokens, str):
-        config.keep_tokens = check_keep_tokens(config.keep_tokens)
     config.check_budget()
-    if config.share_logits is None and config.window is not None:
-        raise ValueError("This student's GDN layers have no window. Convert its teacher again, without `keep`.")
 
 
 def _for_pure_layers(vllm_config: VllmConfig) -> dict[str, bool]:

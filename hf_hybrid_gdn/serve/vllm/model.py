@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsMRoPE
 from vllm.model_executor.models.transformers import TransformersForCausalLM, TransformersMoEForCausalLM
@@ -35,6 +36,11 @@ class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.secondary_weights = teacher_sources(vllm_config.model_config)
+        # Or vLLM would leave out an adapter's weights for a projection that the teacher has packed, as Phi-3 has.
+        for name, module in self.named_modules():
+            if isinstance(module, QKVParallelLinear):
+                own_name = name.rpartition(".")[2]
+                self.packed_modules_mapping.setdefault(own_name, [own_name])
         # vLLM records the pieces between these operations as CUDA graphs, and runs the operations themselves anew.
         splitting = vllm_config.compilation_config.splitting_ops
         if splitting and MIX_OPERATION not in splitting:

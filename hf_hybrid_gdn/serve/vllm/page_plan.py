@@ -1,27 +1,26 @@
-"""Chooses the size of vLLM's pages so that little of them is padding. None of it needs vLLM.
+"""Chooses the size of vLLM's blocks so that little of them is padding. None of it needs vLLM.
 
-vLLM puts its caches in groups, and hands each group blocks from one pool. Every back end and connector can lay such
-blocks out if each has the same count of pages, all of one size. A student has three kinds of cache:
+vLLM puts its caches in groups, and hands each group blocks from one pool. A block has a page for each of the group's
+caches, and is as large as the largest group needs. A student has three kinds of cache:
 
 - An open cache for each converted layer: one page a sequence, with its window and its state.
-- Closed caches, which grow. Their one group holds the kept entries of all the layers, side by side.
+- One closed cache, which grows. It holds the kept entries of all the layers, side by side.
 - vLLM's own, for layers that were not converted and for a draft model.
 """
 
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .sharding import packed
-
 # Each group costs the scheduler time in every step.
-_MOST_GROUPS = 24
-# vLLM's attention back ends take blocks that are multiples of the first, and its own default is at most the second.
-_STEP, FEWEST_TOKENS = 32, 128
-_MOST_TOKENS = 8192
+_MOST_GROUPS = 20
+# vLLM takes its own default, which is at most this, if a model asks for less.
+FEWEST_TOKENS = 128
+_MOST_TOKENS, _MOST_ATTENTION_TOKENS = 8192, 2048
+# Every attention back end takes blocks that are multiples of this.
+_STEP = 32
 # Smaller blocks make for longer prefix hits, which is worth this share of the memory.
-_ALLOWANCE = 0.02
+_ALLOWANCE = 0.01
 
 
 class Attention(NamedTuple):
@@ -36,52 +35,72 @@ class Needs(NamedTuple):
     """One rank's, for a sequence of `length` tokens.
 
     Attributes:
-        closed_bytes: For each token-wise layer, the bytes of one closed block of `block` tokens.
+        closed_bytes: Of one closed block of `block` tokens, over all the layers.
+        shares_blocks: Whether a block may hold several pages. Not every attention back end can read such a layout.
     """
 
     length: int
     open_layers: int
     open_bytes: int
-    closed_bytes: Mapping[int, int]
+    closed_bytes: int
     block: int
     attention: Sequence[Attention]
+    shares_blocks: bool
 
 
 class PagePlan(NamedTuple):
-    """A group has so many `pages`. A closed page stands for `tokens`, and one of vLLM's for `attention_tokens`."""
+    """A closed page stands for `tokens`, and one of vLLM's for `attention_tokens`. A block has about `block_bytes`."""
 
-    pages: int
     tokens: int
     attention_tokens: int
+    block_bytes: int
 
 
-def _groups(needs: Needs, pages: int) -> int:
-    layers = needs.open_layers, *(kind.layers for kind in needs.attention)
-    return sum(math.ceil(count / pages) for count in layers) + bool(needs.closed_bytes)
+def group_count(layers: int, page_bytes: int, block_bytes: int, shares_blocks: bool) -> int:
+    return math.ceil(layers / max(block_bytes // page_bytes, 1)) if shares_blocks else layers
 
 
-def _sequence_bytes(needs: Needs, plan: PagePlan, fullest_block_bytes: int) -> float:
-    """On average, a sequence leaves half of its last block empty."""
-    page_bytes = max(needs.open_bytes, fullest_block_bytes * math.ceil(plan.tokens / needs.block))
-    blocks = math.ceil(needs.open_layers / plan.pages) + bool(needs.closed_bytes) * (needs.length / plan.tokens + 0.5)
+def _full_blocks(needs: Needs, attention_tokens: int) -> set[int]:
+    """The sizes of block that some group would fill exactly."""
+    kinds = [(kind.layers, attention_tokens * kind.token_bytes) for kind in needs.attention]
+    kinds.append((needs.open_layers, needs.open_bytes))
+    least = max(page_bytes for _, page_bytes in kinds)
+    if not needs.shares_blocks:
+        return {least}
+    sizes = {page_bytes * math.ceil(layers / groups) for layers, page_bytes in kinds for groups in range(1, layers + 1)}
+    return {size for size in sizes if size >= least} | {least}
+
+
+def _plans(needs: Needs) -> Iterator[PagePlan]:
+    for attention_tokens in range(_STEP, _MOST_ATTENTION_TOKENS + 1, _STEP) if needs.attention else [_STEP]:
+        # A prefix hit must end on a block of every cache.
+        fewest = attention_tokens * math.ceil(FEWEST_TOKENS / attention_tokens)
+        for full in _full_blocks(needs, attention_tokens):
+            fitting = min(full // needs.closed_bytes * needs.block, _MOST_TOKENS) if needs.closed_bytes else 0
+            # The closed page either just fits in such a block, or makes it a little larger.
+            below = max(fitting // attention_tokens * attention_tokens, fewest)
+            for tokens in (below, below + attention_tokens * math.ceil(needs.block / attention_tokens)):
+                closed = needs.closed_bytes * math.ceil(tokens / needs.block)
+                yield PagePlan(tokens, attention_tokens, max(full, closed))
+
+
+def _cost(needs: Needs, plan: PagePlan) -> tuple[int, float]:
+    """The count of groups beyond the most, and the bytes of a sequence, which leaves half of its last block empty."""
+    groups = group_count(needs.open_layers, needs.open_bytes, plan.block_bytes, needs.shares_blocks)
+    blocks = groups + (needs.length / plan.tokens + 0.5 if needs.closed_bytes else 0)
     for kind in needs.attention:
-        page_bytes = max(page_bytes, kind.token_bytes * plan.attention_tokens)
+        count = group_count(
+            kind.layers, plan.attention_tokens * kind.token_bytes, plan.block_bytes, needs.shares_blocks
+        )
         # A sliding window leaves half of its first block empty too.
         spare = 1 if kind.tokens < needs.length else 0.5
-        blocks += math.ceil(kind.layers / plan.pages) * (min(kind.tokens, needs.length) / plan.attention_tokens + spare)
-    return blocks * plan.pages * page_bytes
+        blocks += count * (min(kind.tokens, needs.length) / plan.attention_tokens + spare)
+        groups += count
+    return max(groups - _MOST_GROUPS, 0), blocks * plan.block_bytes
 
 
 def choose_plan(needs: Needs) -> PagePlan:
-    fewest = next(pages for pages in itertools.count(1) if _groups(needs, pages) <= _MOST_GROUPS)
-    costs = {}
-    for pages in range(fewest, 2 * fewest + 3):
-        fullest = max(sum(page.values()) for page in packed(needs.closed_bytes, pages))
-        for attention_tokens in range(_STEP, _MOST_TOKENS + 1, _STEP) if needs.attention else [_STEP]:
-            # A prefix hit must end on a block of every cache.
-            first = attention_tokens * math.ceil(FEWEST_TOKENS / attention_tokens)
-            for tokens in range(first, _MOST_TOKENS + 1, attention_tokens):
-                plan = PagePlan(pages, tokens, attention_tokens)
-                costs[plan] = _sequence_bytes(needs, plan, fullest)
-    affordable = (1 + _ALLOWANCE) * min(costs.values())
-    return min((plan for plan in costs if costs[plan] <= affordable), key=lambda plan: (plan.tokens, costs[plan]))
+    costs = {plan: _cost(needs, plan) for plan in _plans(needs)}
+    excess, least = min(costs.values())
+    affordable = [plan for plan, cost in costs.items() if cost <= (excess, (1 + _ALLOWANCE) * least)]
+    return min(affordable, key=lambda plan: (plan.tokens, costs[plan], plan))

@@ -1,4 +1,4 @@
-"""Which of a layer's heads each rank of a tensor-parallel group holds, and in which page. None of it needs vLLM."""
+"""Which of a layer's heads each rank of a tensor-parallel group holds. None of it needs vLLM."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -45,11 +45,3 @@ def balanced_shards(counts: Mapping[int, Sequence[int]], ranks: int) -> list[dic
             shards[rank][layer] = Shard(number, ranks)
             loads[rank] += entries[layer][number]
     return shards
-
-
-def packed(sizes: Mapping[int, int], pages: int) -> list[dict[int, int]]:
-    """The layers with these `sizes`, divided among so many `pages` as evenly as they fall, largest first."""
-    contents: list[dict[int, int]] = [{} for _ in range(pages)]
-    for layer in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        min(contents, key=lambda page: sum(page.values()))[layer] = sizes[layer]
-    return contents

@@ -12,13 +12,20 @@ from ...model import HybridGDNConfig
 from ...model.checkpoint.files import HubOptions, optional_file
 from ...model.checkpoint.memory_only import MEMORY_NAME, on_top_of_teacher
 
-_SHAPE = ("teacher_model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-_SHAPE += ("num_attention_heads", "num_key_value_heads", "head_dim")
+_SHAPE = (
+    *("teacher_model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 _DECODER = re.compile(r"^(model\.language_model|language_model\.model)\.")
 
 
 def hub_options(model: ModelConfig) -> HubOptions:
     return {"revision": model.revision, "token": model.hf_token}
+
+
+def overrides(model: ModelConfig) -> dict:
+    """Those of `--hf-overrides`. From Python they may be a function instead."""
+    return {} if callable(model.hf_overrides) else model.hf_overrides
 
 
 def _memory_file(model: ModelConfig) -> str | None:
@@ -34,7 +41,7 @@ def _use_named_teacher(model: ModelConfig) -> None:
             "Save the student with save_pretrained(..., memory_only=True)."
         )
     # The recorded commit belongs to another repository.
-    student.teacher_revision = model.hf_overrides.get("teacher_revision")
+    student.teacher_revision = overrides(model).get("teacher_revision")
     named = AutoConfig.from_pretrained(name, revision=student.teacher_revision, token=model.hf_token)
     like_student = HybridGDNConfig(teacher_config=named.get_text_config())
     for field in _SHAPE:
@@ -53,7 +60,7 @@ def adopt_teacher(model: ModelConfig) -> None:
     for name, value in student.teacher_config.to_dict().items():
         if not hasattr(student, name):
             setattr(student, name, value)
-    if isinstance(model.hf_overrides, dict) and "teacher_name_or_path" in model.hf_overrides:
+    if "teacher_name_or_path" in overrides(model):
         _use_named_teacher(model)
     model.model_arch_config = model.get_model_arch_config()
     model.max_model_len = model.get_and_verify_max_len(model.original_max_model_len)

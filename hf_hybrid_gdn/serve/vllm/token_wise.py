@@ -143,7 +143,8 @@ class TokenWiseLayer(ConvertedLayer):
         """`inputs` are the query, key and value, and RoPE's tables [1, N, R]. The others are [N, heads, D]."""
         query, key, value, *tables = inputs
         rope = (tables[0], tables[1]) if tables else None
-        heads = Heads(*(x.transpose(0, 1)[None] for x in (query, key, value)), None, *self.softmax)
+        by_head = [x.transpose(0, 1)[None] for x in (query, key, value)]
+        heads = Heads(by_head[0], by_head[1], by_head[2], None, *self.softmax)
         bound = self._bind(heads, rope)
         if self.is_first:
             self.step.rotations, self.step.ready = {}, fork_point(output)
@@ -155,7 +156,7 @@ class TokenWiseLayer(ConvertedLayer):
         run(tokens, bound, metadata[self.open.name], metadata[self.place[0].name], output)
 
 
-def put_behind(attention: nn.Module, layer: TokenWiseLayer) -> None:
+def put_behind(attention: Any, layer: TokenWiseLayer) -> None:
     """Have the teacher's `attention` module call `layer`."""
     attention.attn = layer
     attention.config = copy.copy(attention.config)

@@ -2,7 +2,13 @@
 
 With this folder on the path, vLLM loads it as one more plug-in. Its scheduler, cache manager, model runner and server
 are then the real ones. A `row` counts the step's sequences, and a `request` indexes the runner's lasting tables.
+Where Triton's interpreter is switched on, vLLM takes its runner for GPUs instead, and needs fewer of these.
 """
+
+import contextlib
+import ctypes
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -79,7 +85,7 @@ class Operations:
         value_cache[blocks, :, places] = values[tokens]
 
     def cpu_attention_with_kv_cache(
-        queries, key_cache, value_cache, output, starts, lengths, scale, is_causal, alibi, window, tables, *_
+        queries, key_cache, value_cache, output, starts, lengths, scale, is_causal, alibi, window, tables, cap, *_
     ):
         block_size = key_cache.shape[2]
         for row, _, span in _sequences(torch.arange(len(starts) - 1), starts):
@@ -91,17 +97,72 @@ class Operations:
             keys, values = (cache[blocks, :, past % block_size].transpose(0, 1) for cache in (key_cache, value_cache))
             lag = own[:, None] - past
             visible = (lag >= 0) & (lag < reach)
-            query = queries[span].transpose(0, 1)
-            attended = F.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)
-            output[span] = attended.transpose(0, 1)
+            scores = scale * torch.einsum("tkgd,ksd->kgts", queries[span].unflatten(1, (len(keys), -1)), keys)
+            scores = cap * (scores / cap).tanh() if cap else scores
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            output[span] = torch.einsum("kgts,ksd->tkgd", weights, values).flatten(1, 2)
+
+    def prepare_mrope_positions_cpu(positions, prompt_positions, offsets, requests, starts, prompt_lengths, done):
+        for _, request, span in _sequences(requests, starts):
+            for axis, own in enumerate(prompt_positions.unflatten(0, (-1, len(positions))).unbind(1)):
+                following = done[request] + offsets[request] + torch.arange(span.stop - span.start)
+                is_prompt = done[request] < prompt_lengths[request]
+                positions[axis, span] = _upcoming(own, request, done, span) if is_prompt else following
+
+    def prepack_moe_weight(weight, packed, _):
+        packed.copy_(weight)
+
+    def cpu_fused_moe(output, x, gate_and_up, down, gate_and_up_bias, down_bias, weights, experts, *_):
+        gate, up = torch.einsum("td,teid->tei", x, gate_and_up[experts]).chunk(2, -1)
+        output.copy_(torch.einsum("te,tei,tedi->td", weights.to(x.dtype), F.silu(gate) * up, down[experts]))
+
+    def convert_weight_packed(weight):
+        return weight.data
+
+    def fp8_scaled_mm_cpu(x, weight, scales, block, bias, *_):
+        return F.linear(x, weight.to(x.dtype) * torch.kron(scales, torch.ones(block)).to(x.dtype), bias)
+
+
+def _four_bit_product(kernel, layer, x, bias=None):
+    """From GPTQ's own format, with symmetric steps."""
+    words, scales, _ = kernel._get_weight_params(layer)
+    codes = (words[:, None] >> 4 * torch.arange(8)[:, None] & 15).flatten(0, 1)
+    return F.linear(x, ((codes - 8) * scales.repeat_interleave(kernel.config.group_size, 0)).T, bias)
+
+
+def _copy_blocks(sources, targets, sizes, **_):
+    for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(target, source, size)
+
+
+@contextlib.contextmanager
+def offloading():
+    """vLLM's own offloading, in this process, with copies that are done at once."""
+    from vllm.platforms import current_platform
+    from vllm.v1.kv_offload.cpu import gpu_worker, spec
+
+    event = mock.Mock(**{"return_value.elapsed_time.return_value": 1.0})
+    with (
+        mock.patch.object(spec.CPUOffloadingSpec, "get_worker", spec.CPUOffloadingSpec.create_worker),
+        mock.patch.object(gpu_worker, "_select_swap_blocks_fn", lambda *_, **__: _copy_blocks),
+        mock.patch.multiple(
+            current_platform, Stream=mock.Mock(), current_stream=mock.Mock(), stream=mock.MagicMock(), create=True
+        ),
+        mock.patch.object(gpu_worker, "torch", SimpleNamespace(**vars(torch) | {"Event": event})),
+    ):
+        yield
 
 
 def register():
+    from vllm.model_executor.kernels.linear import CPUFp8BlockScaledMMKernel, CPUWNA16LinearKernel
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
     # On x86, vLLM insists on Triton for the CPU. Elsewhere it uses a runner that needs none.
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_: (True, None))
+    CPUWNA16LinearKernel.process_weights_after_loading = lambda *_: None
+    CPUWNA16LinearKernel.apply_weights = _four_bit_product
     for name, operation in vars(Operations).items():
         if not name.startswith("_"):
             setattr(torch.ops._C, name, operation)

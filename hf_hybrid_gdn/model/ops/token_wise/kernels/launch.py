@@ -90,7 +90,7 @@ def _tiles(channels: int, shared_memory: int) -> dict[str, int]:
     """The largest that fit. Shared memory is measured in rows of `channels` numbers in half precision."""
     room = shared_memory // (2 * channels)
     if room >= 800:
-        return {"rows": 64, "width": 64, "queries": 64, "keys": 64, "stages": 3}
+        return {"rows": 64, "width": 64, "queries": 128, "keys": 64, "stages": 3}
     if room >= 380:
         return {"rows": 64, "width": 64, "queries": 64, "keys": 64, "stages": 2}
     if room >= 190:
@@ -188,8 +188,5 @@ def memory_of(weights: Weights, pools: Pools, pages: Pages | None, settings: Set
     dtype = torch.float16 if window.dtype.itemsize == 2 else torch.float32
     tables = _tables(shape.size, shape.channels, shape.bits, window.device, dtype)
     stored = window, pools.rotations, pools.states, pools.codes, pools.scales, pools.phases
-    paging = (None, None) if pages is None else (pages.table, pages.rows)
-    return Memory(*stored, *paging, firsts, weights.code_centre, weights.code_unit, *tables)
-
-
-TUNE = {"states": True, "beside": True, "finish_warps": 4}
+    table, rows = (None, None) if pages is None else (pages.table, pages.rows)
+    return Memory(*stored, table, rows, firsts, weights.code_centre, weights.code_unit, *tables)

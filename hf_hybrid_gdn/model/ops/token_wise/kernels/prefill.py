@@ -19,7 +19,7 @@ from ..pools import Pools
 from ..settings import Settings
 from .addresses import find_blocks, find_home, find_stored
 from .closing import Closing
-from .launch import TUNE, Memory, Shape, capacity_of, memory_of, shape_of
+from .launch import Memory, Shape, capacity_of, memory_of, shape_of
 from .state_entry import mapped_query, query_gates, standardised_query, state_value
 from .tiles import (
     attend_open,
@@ -241,9 +241,7 @@ def prefill(
     with torch.cuda.device_of(tokens.key):
         closing = Closing(tokens, weights.write, memory, sequences, longest, shape, keeps_history=output is not None)
         closing.keep_best(capacity)
-        await_states = branch(
-            fork_point(tokens.key, only_in_graphs=False) if TUNE["states"] else None, "states", closing.write_states
-        )
+        await_states = branch(fork_point(tokens.key, only_in_graphs=False), "states", closing.write_states)
         if output is None:
             await_states()
         else:

@@ -19,7 +19,7 @@ from ..settings import Settings
 from .addresses import find_blocks, find_home, find_state
 from .closing import Closing
 from .codes import attend_codes, attend_unrounded, centre_scores, mixed_query
-from .launch import TUNE, Memory, Shape, capacity_of, hardware, memory_of, shape_of
+from .launch import Memory, Shape, capacity_of, hardware, memory_of, shape_of
 from .state_entry import mapped_query, query_gates, standardised_query, state_value
 from .tiles import (
     LOWEST,
@@ -40,7 +40,7 @@ from .tiles import (
 
 # A core holds this many runs of entries at once. They are split until all the cores are full, within these lengths.
 _RUNS_A_CORE = 16
-_FEWEST_ENTRIES, _MOST_ENTRIES = tl.constexpr(256), 2048
+_FEWEST_ENTRIES, _MOST_ENTRIES = tl.constexpr(128), 1024
 _MOST_OPEN_RUNS = 6
 # A matrix product needs this many rows.
 _ROWS = tl.constexpr(16)
@@ -305,7 +305,7 @@ def _run_options(shape: Shape) -> dict[str, int]:
     """A run of codes takes a single warp, which waits for no other. The largest heads need all its registers."""
     if shape.bits == 16:
         return {"num_warps": 4, "num_stages": 2}
-    return {"num_stages": 2} | (sharing_a_core(16, warps=1) if shape.channels <= 128 else {"num_warps": 1})
+    return {"num_stages": 2} | (sharing_a_core(_RUNS_A_CORE, warps=1) if shape.channels <= 128 else {"num_warps": 1})
 
 
 def step(
@@ -353,22 +353,15 @@ def step(
 
     with torch.cuda.device_of(output):
         await_closing = branch(ready, "closing", close_blocks)
-        await_open = branch(fork_point(output) if TUNE["beside"] else None, "window", attend_to_open)
+        await_open = branch(fork_point(output), "window", attend_to_open)
         await_closing()
         if shape.bits < 16:
             grid = triton.cdiv(heads, _ROWS.value), triton.cdiv(capacity, _BLOCKS_AT_ONCE.value) + 1, count
             _prepare_queries[grid](tokens, *common, capacity, wide, num_stages=1)
         _attend_to_kept[kept_parts, count](tokens, *common, capacity, kept_runs, shape, **_run_options(shape))
         await_open()
+        # More warps shorten one program's wait, but fewer programs then fit on a core.
+        warps = 8 if count * shape.heads <= cores else 4
         _finish[shape.heads, count](
-            tokens,
-            weights.read,
-            *common,
-            output,
-            open_runs,
-            kept_runs,
-            kept_parts,
-            wide,
-            num_stages=2,
-            num_warps=TUNE["finish_warps"],
+            tokens, weights.read, *common, output, open_runs, kept_runs, kept_parts, wide, num_warps=warps, num_stages=2
         )
