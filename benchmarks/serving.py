@@ -1,11 +1,11 @@
-"""A student and its teacher in vLLM, on one GPU.
+"""A student and its teacher in vLLM.
 
-    python benchmarks/serving.py load 8b heads --out serving.jsonl
-    python benchmarks/serving.py load 8b teacher --out serving.jsonl
+    python benchmarks/serving.py load 8b tokens --out serving.jsonl
+    python benchmarks/serving.py load 8b teacher --options '{"kv_cache_dtype": "fp8"}' --out serving.jsonl
     python benchmarks/serving.py agreement STUDENT --out serving.jsonl
 
-`load` has random weights. It fills the cache with as many sequences of 32K as vLLM says will fit, and then runs 96
-of 2K and of 1K. `agreement` compares a saved student's log-probabilities with those of Transformers in fp32.
+`load` has random weights. It fills the cache with as many sequences of 32K and of 8K as vLLM says will fit, and then
+runs 96 of 2K and of 1K. `agreement` compares a saved student's log-probabilities with those of Transformers in fp32.
 """
 
 import argparse
@@ -15,18 +15,20 @@ import tempfile
 import time
 from importlib import resources
 from pathlib import Path
+from unittest import mock
 
 import torch
 import vllm
 from rows import append_row
-from shapes import SHAPES, config_of
+from shapes import DEVICE, SHAPES, config_of
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.utils.capacity import device_name
 
 LONG, SHORT = 32768, 2048
-MOST_SEQUENCES = 128
+LENGTHS = LONG, LONG // 4, SHORT, SHORT // 2
+MOST_SEQUENCES = 256
 # As many as a teacher at the 8B shape can hold in 30 GB.
 SHORT_SEQUENCES = 96
 # Room for the timed steps, and for the first sequences to go on answering while the last prompts are read.
@@ -42,7 +44,7 @@ def under_load(llm, sequences, length, vocabulary):
     """The time to read all the prompts, and then the rate at which all the sequences answer together."""
     engine, answered = llm.llm_engine, {}
     names = [f"{length}-{number}" for number in range(sequences)]
-    answer = LONG_ANSWER if length == LONG else SHORT_ANSWER
+    answer = LONG_ANSWER if length > SHORT else SHORT_ANSWER
     for name in names:
         prompt = torch.randint(vocabulary, (length - answer,)).tolist()
         engine.add_request(name, {"prompt_token_ids": prompt}, greedy(answer))
@@ -69,6 +71,14 @@ def under_load(llm, sequences, length, vocabulary):
     }
 
 
+def sequences_that_fit(llm, length):
+    """As vLLM's planner counts them."""
+    config, cache = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
+    with mock.patch.object(config.model_config, "max_model_len", length):
+        each = sum(group.max_allocated_blocks_per_request(config) for group in cache.kv_cache_groups)
+    return (cache.num_blocks - 1) // each
+
+
 def load(arguments):
     config = config_of(arguments.shape, arguments.model)
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
@@ -79,11 +89,11 @@ def load(arguments):
     llm = vllm.LLM(str(folder), **options | {"max_num_seqs": MOST_SEQUENCES} | arguments.options)
     llm.generate([{"prompt_token_ids": [1] * length} for length in (1, 300, SHORT)], greedy(4), use_tqdm=False)
 
-    fitting = llm.llm_engine.vllm_config.cache_config.kv_cache_max_concurrency
     for length in arguments.lengths:
-        sequences = min(int(fitting), MOST_SEQUENCES) if length == LONG else SHORT_SEQUENCES
+        fitting = sequences_that_fit(llm, length)
+        sequences = min(fitting, MOST_SEQUENCES if length > SHORT else SHORT_SEQUENCES)
         figures = under_load(llm, sequences, length, config.vocab_size)
-        yield {"shape": arguments.shape, "model": arguments.model, "long_sequences_that_fit": fitting} | figures
+        yield {"shape": arguments.shape, "model": arguments.model, "sequences_that_fit": fitting} | figures
 
 
 @torch.no_grad()
@@ -92,13 +102,17 @@ def agreement(arguments):
     ids = AutoTokenizer.from_pretrained(arguments.student)(text).input_ids
     prompts = [ids[:length] for length in (5, 250, 700, len(ids))]
     llm = vllm.LLM(arguments.student, **{"dtype": "float16", "max_model_len": 4096} | arguments.options)
-    student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.float32).cuda()
+    budget = arguments.options.get("hf_overrides", {})
+    student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.float32, **budget).to(DEVICE)
     for _ in range(2):  # the second time from the prefix cache
-        results = llm.generate([{"prompt_token_ids": each} for each in prompts], greedy(64, logprobs=0), use_tqdm=False)
+        requests = [{"prompt_token_ids": each} for each in prompts]
+        results = llm.generate(requests, greedy(arguments.tokens, logprobs=0), use_tqdm=False)
         errors, matches = [], []
         for prompt, result in zip(prompts, results, strict=True):
             answer = list(result.outputs[0].token_ids)
-            logits = student(torch.tensor([prompt + answer]).cuda(), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            logits = student(torch.tensor([prompt + answer]).to(DEVICE), use_cache=False).logits[
+                0, len(prompt) - 1 : -1
+            ]
             for token, found, expected in zip(answer, result.outputs[0].logprobs, logits.log_softmax(-1), strict=True):
                 errors.append(abs(found[token].logprob - expected[token].item()))
                 matches.append(token == expected.argmax().item())
@@ -117,10 +131,10 @@ def main():
     commands = parser.add_subparsers(dest="part", required=True)
     loading, agreeing = commands.add_parser("load"), commands.add_parser("agreement")
     loading.add_argument("shape", choices=SHAPES)
-    loading.add_argument("model", choices=("teacher", "heads", "window", "student"))
-    lengths = (LONG, SHORT, SHORT // 2)
-    loading.add_argument("--lengths", nargs="+", type=int, choices=lengths, default=lengths)
+    loading.add_argument("model", choices=("teacher", "tokens", "student"))
+    loading.add_argument("--lengths", nargs="+", type=int, choices=LENGTHS, default=LENGTHS)
     agreeing.add_argument("student")
+    agreeing.add_argument("--tokens", type=int, default=64, help="of each answer")
     for command in (loading, agreeing):
         command.add_argument("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
         command.add_argument("--out", type=Path, required=True)
@@ -129,7 +143,7 @@ def main():
     # In this process, so that a step can be timed.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for figures in {"load": load, "agreement": agreement}[arguments.part](arguments):
-        row = {"part": arguments.part, "device": device_name(torch.device("cuda")), "options": arguments.options}
+        row = {"part": arguments.part, "device": device_name(DEVICE), "options": arguments.options}
         append_row(arguments.out, row | {"vllm": vllm.__version__, "torch": str(torch.__version__)} | figures)
 
 

@@ -44,15 +44,18 @@ def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_
 def test_cancelled_and_preempted_requests_leave_no_trace_at_another_budget(tmp_path):
     _, folder = saved_student(tmp_path, "qwen3")
     budget = {"keep_tokens": 0.9, "cache_bits": 8, "window": 8}
-    options = {"enable_prefix_caching": False, "max_model_len": 256, "num_gpu_blocks_override": 9}
-    with running(folder, hf_overrides=budget, **options) as llm:
+    with running(folder, hf_overrides=budget, enable_prefix_caching=False) as llm:
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        groups, pool = scheduler.kv_cache_config.kv_cache_groups, scheduler.kv_cache_manager.block_pool
+        # This leaves room for two requests, of which only one can go on beyond its first page.
+        pool.get_new_blocks(pool.get_num_free_blocks() - 2 * len(groups) - 1)
+        page = min(group.block_size for group in groups)
         cancelled = llm.llm_engine.add_request("cancelled", prompts(90)[0], greedy(100))
         for _ in range(5):
             llm.llm_engine.step()
         llm.llm_engine.abort_request([cancelled, "cancelled"])
         assert not llm.llm_engine.has_unfinished_requests()
-        # They fit while they are short, and outgrow the cache together.
-        results = llm.generate(prompts(110, 115, 120), greedy(30))
+        results = llm.generate(prompts(page - 10, page - 15, 20), greedy(30))
         assert metric(llm, "vllm:num_preemptions") > 0
     assert worst_error(HybridGDNForCausalLM.from_pretrained(folder, **budget), results) < TOLERANCE
 

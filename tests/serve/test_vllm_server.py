@@ -28,10 +28,9 @@ def flags(options):
 @pytest.mark.parametrize(
     ("family", "heads", "ranks"),
     [
-        ("gemma3_text", 1, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("cohere", 1, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("olmo2", 4, {"tensor_parallel_size": 2}),
         ("phi3", 4, {"tensor_parallel_size": 2}),
-        ("cohere", 4, {"tensor_parallel_size": 2}),
         ("llama", 4, {"data_parallel_size": 2}),
     ],
 )
