@@ -11,7 +11,6 @@ runs 96 of 2K and of 1K. `agreement` compares a saved student's log-probabilitie
 import argparse
 import json
 import os
-import tempfile
 import time
 from importlib import resources
 from pathlib import Path
@@ -20,8 +19,8 @@ from unittest import mock
 import torch
 import vllm
 from rows import append_row
-from shapes import DEVICE, SHAPES, config_of
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
+from shapes import DEVICE, SHAPES, config_of, saved_config
+from transformers import AutoTokenizer
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.utils.capacity import device_name
@@ -80,13 +79,9 @@ def sequences_that_fit(llm, length):
 
 
 def load(arguments):
-    config = config_of(arguments.shape, arguments.model)
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    # Always the same folder, since its name is part of the key of vLLM's compile cache.
-    folder = Path(tempfile.gettempdir()) / f"hybrid-gdn-{arguments.shape}-{arguments.model}"
-    config.save_pretrained(folder)
+    config, folder = config_of(arguments.shape), saved_config(arguments.shape, arguments.model)
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16", "max_model_len": LONG}
-    llm = vllm.LLM(str(folder), **options | {"max_num_seqs": MOST_SEQUENCES} | arguments.options)
+    llm = vllm.LLM(folder, **options | {"max_num_seqs": MOST_SEQUENCES} | arguments.options)
     llm.generate([{"prompt_token_ids": [1] * length} for length in (1, 300, SHORT)], greedy(4), use_tqdm=False)
 
     for length in arguments.lengths:

@@ -3,9 +3,11 @@
 import collections
 import itertools
 import random
+import tempfile
+from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNConfig
 from hf_hybrid_gdn.teachers.wrapping import hybrid_config
@@ -18,7 +20,7 @@ SHAPES = {
     "8b": ("qwen3", (151936, 4096, 12288, 36, 32, 8, 128, False)),  # Qwen3-8B
     "1.5b": ("qwen2", (151936, 1536, 8960, 28, 12, 2, 128, True)),  # Qwen2.5-1.5B
     "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M
-    "tiny": ("llama", (512, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
+    "tiny": ("llama", (49152, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
 }
 MODELS = ("tokens", "tokens_one_in_8", "heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -71,6 +73,14 @@ def config_of(shape, model="teacher", layers=None):
     return (
         teacher if model == "teacher" else hybrid_config(teacher, converted, window=64 if model == "window" else None)
     )
+
+
+def saved_config(shape, model):
+    """For vLLM. It is always the same folder, since its name is part of the key of vLLM's compile cache."""
+    config, folder = config_of(shape, model), Path(tempfile.gettempdir()) / f"hybrid-gdn-{shape}-{model}"
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    config.save_pretrained(folder)
+    return str(folder)
 
 
 def build(shape, model="teacher", layers=None):

@@ -57,8 +57,8 @@ class TokenWise(Method):
     needs_whole_teacher = True
     advice = "Load it with a larger `keep_tokens`, `cache_bits` or `window`, which needs no new conversion."
     export_obstacle = (
-        "it keeps a window and single tokens, which no stock architecture does. Serve it with `hybrid-gdn serve`, or "
-        "convert with keep=0.25 (--keep 0.25) for pure GDN layers, which can be exported"
+        "it keeps a window and single tokens, which no stock architecture does. Serve it with `hybrid-gdn serve` or "
+        "vLLM, or convert with keep=0.25 (--keep 0.25) for pure GDN layers, which can be exported"
     )
     limits = ("It cannot be exported to a stock architecture.",)
 
