@@ -19,7 +19,7 @@ from .convert.text.calibration import row_counts
 from .export import gguf_limits, qwen3_5
 from .model import HybridGDNConfig
 from .model.checkpoint.files import Report
-from .model.modeling_hybrid_gdn import mixer_class
+from .serve.obstacles import vllm_obstacle
 from .teachers.capture import MOST_ON_DEVICE
 from .teachers.loading import Source
 from .teachers.wrapping import hybrid_config
@@ -130,7 +130,7 @@ def _conversion_bytes(
 def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
     obstacles = {
         "Transformers and `hybrid-gdn serve`": None,
-        "vLLM": mixer_class(config).vllm_obstacle,
+        "vLLM": vllm_obstacle(config),
         "llama.cpp, after `hybrid-gdn export` to a .gguf file": gguf_limits.obstacle(config),
         "Other engines, after `hybrid-gdn export` to a folder": qwen3_5.obstacle(config, dtype),
     }

@@ -9,7 +9,7 @@ from hf_hybrid_gdn.convert.recipe import Recipe
 from hf_hybrid_gdn.model import HybridGDNConfig
 from tests import tiny
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 ALTERNATING = {"layer_types": [SLIDING, FULL, FULL, FULL], "sliding_window": 6}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.5, "logits_scaling": 4.0}
 GEMMA = ALTERNATING | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
@@ -38,6 +38,30 @@ FAMILIES = {
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
     # Nothing in the source was written for this one.
     "starcoder2": {"use_bias": True},
+    "stablelm": {"partial_rotary_factor": 0.5},
+    "persimmon": {"partial_rotary_factor": 0.5, "num_key_value_heads": 4},
+    "nemotron": {"partial_rotary_factor": 0.5},
+}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_DELTA |= {"layer_types": [LINEAR, FULL] * 2}
+_HALF_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA | {"rope_parameters": _HALF_ROPE | {"mrope_section": [1, 1, 0]}},
+    "qwen3_next": _DELTA
+    | EXPERTS
+    | {"rope_parameters": _HALF_ROPE, "num_experts": 4}
+    | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "granite_mamba": FAMILIES["granitemoehybrid"]
+    | {"layer_types": ["mamba", "attention"] * 2, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "lfm2": {"layer_types": ["conv", FULL] * 2, "block_auto_adjust_ff_dim": False},
+}
+_SHARING = {"layer_types": [SLIDING, FULL] * 2, "sliding_window": 6, "num_kv_shared_layers": 2}
+_SHARING |= {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
+# These make only token-wise students, which vLLM does not serve.
+TOKEN_WISE_ONLY = HYBRIDS | {
+    "gemma3n_text": _SHARING | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": _SHARING | {"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+    "gpt_oss": EXPERTS | ALTERNATING | {"num_local_experts": 4, "rope_parameters": YARN},
 }
 
 _TEXT = tiny.SHAPE | {"num_hidden_layers": 4}
@@ -63,7 +87,8 @@ def teacher(family, **options):
     if family in VISION_LANGUAGE:
         config = AutoConfig.for_model(family, **VISION_LANGUAGE[family])
         return tiny.scramble(AutoModelForImageTextToText.from_config(config), 0)
-    return tiny.teacher(family, **FAMILIES[family] | options)
+    model_type = {"granite_mamba": "granitemoehybrid"}.get(family, family)
+    return tiny.teacher(model_type, **(FAMILIES | TOKEN_WISE_ONLY)[family] | options)
 
 
 def student(source, **options):
@@ -74,9 +99,8 @@ def student(source, **options):
     elif "keep_tokens" not in options and not isinstance(options.get("keep"), list):
         options["keep"] = [2]
     model = HybridGDNForCausalLM.from_teacher(source, **usual | {"recipe": Recipe(ranking_steps=1)} | options)
-    for index, block in enumerate(model.model.layers):
-        if hasattr(block, "linear_attn"):
-            tiny.scramble(block.linear_attn, index)
+    for index in model.config.converted_layers:
+        tiny.scramble(model.model.layers[index].linear_attn, index)
     if "keep_tokens" in options:
         model.config.share_logits = [
             [1.0 - i, *[-0.5] * (len(own) - 1)] if own else [] for i, own in enumerate(model.config.share_logits)

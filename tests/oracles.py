@@ -124,7 +124,7 @@ def turned_like(vector, before, after, reach):
     return result
 
 
-def token_wise_head(layer, head, count, reach, rotated, plain, scaling, softcap):
+def token_wise_head(layer, sinks, head, count, reach, rotated, plain, scaling, softcap):
     """[T, G, D] for one key-value head, which keeps `count` tokens of each block, with explicit sets of tokens."""
     config, stats = layer.config, layer.statistics
     groups = config.num_attention_heads // config.num_key_value_heads
@@ -187,22 +187,26 @@ def token_wise_head(layer, head, count, reach, rotated, plain, scaling, softcap)
             if dropped and not config.window_only:
                 logit, value = state_entry(member, t)
                 scores, own_values = torch.cat([scores, logit[None]]), torch.cat([values, value[None]])
+            if sinks is not None:
+                scores, own_values = torch.cat([scores, sinks[member, None]]), F.pad(own_values, (0, 0, 0, 1))
             outputs.append(scores.softmax(0) @ own_values)
     return torch.stack(outputs).unflatten(0, (-1, groups))
 
 
-def token_wise_layer(layer, counts, x, rotated, plain, scaling, softcap):
+def token_wise_layer(layer, counts, sinks, x, rotated, plain, scaling, softcap):
     # RoPE turns the first channel together with the one with which it keeps its joint length.
     def joint_growth(reach):
         after, before = (keys[:, 0, [0, reach]].norm(dim=-1) for keys in (rotated[1], plain[1]))
         return (after / before).std()
 
     reach = 0 if rotated[1].equal(plain[1]) else min(range(1, layer.head_dim), key=joint_growth)
-    heads = [token_wise_head(layer, *each, reach, rotated, plain, scaling, softcap) for each in enumerate(counts)]
+    heads = [
+        token_wise_head(layer, sinks, *each, reach, rotated, plain, scaling, softcap) for each in enumerate(counts)
+    ]
     return torch.cat(heads, 1)
 
 
-def _behind_attention(attention, compute):
+def _behind_attention(attention, compute, shared_unturned=None):
     """Have a stock attention module return `compute(x, rotated, plain, scaling, softcap)` in place of its softmax."""
     attention.config = copy.copy(attention.config)
     attention.config._attn_implementation_internal = "oracle"
@@ -214,7 +218,10 @@ def _behind_attention(attention, compute):
         # A first pass with angles of zero gives the queries and keys before RoPE.
         plain, (cos, sin) = [], kwargs["position_embeddings"]
         module.oracle = lambda q, k, v, **_: plain.extend(per_head(q, k, v)) or q.transpose(1, 2)
-        module.forward(*args, **kwargs | {"position_embeddings": (torch.ones_like(cos), torch.zeros_like(sin))})
+        unturned = {"position_embeddings": (torch.ones_like(cos), torch.zeros_like(sin))}
+        if "shared_kv_states" in kwargs:
+            unturned["shared_kv_states"] = shared_unturned
+        module.forward(*args, **kwargs | unturned)
         x = (args[0] if args else kwargs["hidden_states"])[0]
         module.oracle = lambda q, k, v, scaling, softcap=None, **_: compute(
             x, per_head(q, k, v), plain, scaling, softcap
@@ -226,13 +233,14 @@ def _behind_attention(attention, compute):
 @torch.no_grad()
 def logits(teacher, student, ids):
     """For one row, `ids` [1, T]. Only the new weights are taken from the student."""
-    stock, window = copy.deepcopy(teacher), student.config.window
+    stock, window, shared = copy.deepcopy(teacher), student.config.window, {}
     for index, (block, own) in enumerate(zip(stock.get_decoder().layers, student.model.layers, strict=True)):
-        if (layer := getattr(own, "linear_attn", None)) is None:
+        if not hasattr(own, "self_attn") or (layer := getattr(own, "linear_attn", None)) is None:
             continue
         if student.config.share_logits is not None:
             counts = student.config.kept_counts()[index]
-            _behind_attention(block.self_attn, functools.partial(token_wise_layer, layer, counts))
+            sinks = getattr(block.self_attn, "sinks", None)
+            _behind_attention(block.self_attn, functools.partial(token_wise_layer, layer, counts, sinks), shared)
         elif (pairs := student.config.kept_heads) is not None:
             kept = torch.tensor([[index, head] in pairs for head in range(student.config.num_key_value_heads)])
             kept = kept.repeat_interleave(student.config.num_attention_heads // len(kept))

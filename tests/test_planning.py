@@ -19,7 +19,11 @@ def memory(model, length):
     return sum(p.nbytes for p in model.parameters()) + cache_bytes(model, tiny.tokens(1, length)[0])
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "mixtral"])
+CASES = [(family, method) for family in ("llama", "gemma3_text", "phi3", "mixtral") for method in ("pure", "tokens")]
+CASES += [(family, "tokens") for family in ("qwen3_5_text", "granite_mamba", "lfm2", "gemma4_text")]
+
+
+@pytest.mark.parametrize(("family", "method"), CASES, indirect=["method"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_byte_counts_are_those_of_real_models(family, dtype, method, tmp_path):
     teacher = families.teacher(family).to(dtype)

@@ -110,7 +110,7 @@ def close(
 ) -> None:
     """What is left once the student is saved: its evaluation and, if it was asked for, the upload."""
     present(student, out, teacher, text, token)
-    if flags.push and len(student.config.kept_layers) == student.config.num_hidden_layers:
+    if flags.push and not student.config.converted_layers:
         raise ValueError(
             f"The student has no GDN layer, so it was not pushed. To push it anyway: hybrid-gdn push {out}"
         )

@@ -1,5 +1,7 @@
 """Estimates of the memory that each stage of a conversion needs. The stages plan by them, and `plan` reports them."""
 
+import numpy as np
+
 from ..model import HybridGDNConfig
 from .recipe import Recipe
 
@@ -19,7 +21,8 @@ def alignment_bytes(config: HybridGDNConfig, recipe: Recipe, length: int) -> int
 def polish_bytes(config: HybridGDNConfig, teacher_bytes: int, trained: int, tokens: int) -> dict[str, int]:
     """Training `trained` weights end to end on `tokens` at once, if activations are kept and if they are recomputed."""
     inner = max(config.hidden_size, config.num_attention_heads * config.head_dim)
-    per_block = tokens * (160 * inner + 8 * config.intermediate_size)
+    # Gemma 3n states a size for each layer.
+    per_block = tokens * (160 * inner + 8 * int(np.max(config.intermediate_size)))
     fixed = teacher_bytes + _TRAINED_BYTES * trained + _LOGIT_BYTES
     return {
         "keep": fixed + per_block * (config.num_hidden_layers + 1),

@@ -22,14 +22,14 @@ def behind_attention(block: Block, memory: Callable[..., Tensor]) -> StandIn:
     """The block's own attention module, with `memory` in place of its softmax."""
 
     def attention(
-        x: Tensor, position_embeddings: Rope, attention_mask: Tensor | None = None, **kwargs: object
+        x: Tensor, position_embeddings: Rope = None, attention_mask: Tensor | None = None, **kwargs: object
     ) -> Tensor:
         def attend(heads: Heads) -> Tensor:
             with autocast(x):
                 return memory(heads, x, position_embeddings)
 
         kwargs |= {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "attend": attend}
-        return block.module.self_attn(x, **kwargs)[0]
+        return block.attention(x, **kwargs)
 
     return attention
 
@@ -56,7 +56,7 @@ class EndToEnd:
         self.blocks = self.teacher.blocks()
         self.head = self.teacher.head()
         self.recompute = recompute
-        self.recordable = not has_experts(teacher.model)
+        self.recordable = not (has_experts(teacher.model) or teacher.config.recurrent_layers)
 
     def run(self, blocks: Sequence[Block], hidden_states: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
         """The output of `blocks`, one after another, with the attention of some replaced."""

@@ -20,7 +20,7 @@ from ..model.options import check_choice
 from ..teachers.loading import Source, is_finite, load_teacher
 from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity
-from ..teachers.teacher import Teacher
+from ..teachers.side_inputs import open_teacher
 from ..teachers.wrapping import assemble, hybrid_config, placed
 from ..training.ranks import Ranks, join, launched_together
 from ..training.stepping import conversion_state, seeded
@@ -105,7 +105,9 @@ def _delivered(
     student: HybridGDNForCausalLM, device: torch.device, dtype: torch.dtype, copy_tensors: bool
 ) -> HybridGDNForCausalLM:
     """The student, trainable, on `device` if it fits there."""
-    checked = {parameter.data_ptr() for name, parameter in student.named_parameters() if ".linear_attn." not in name}
+    checked = {
+        parameter.data_ptr() for name, parameter in student.named_parameters() if not student.config.is_new(name)
+    }
     try:
         delivered = placed(student, device, dtype, copy_tensors)
     except torch.OutOfMemoryError:
@@ -140,7 +142,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
         with watch.stage("parity"):
             without_rope = check_parity(model)
 
-        teacher = Teacher(model, device)
+        teacher = open_teacher(model, device)
         configure = functools.partial(
             hybrid_config,
             teacher.source_config,

@@ -8,7 +8,19 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from ..model import HybridGDNConfig
 from ..model.layers.hooks import Keywords
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "a_proj", "b_proj", "g_proj", "far_proj")
+_PROJECTIONS: tuple[str, ...] = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "o_proj",
+    "a_proj",
+    "b_proj",
+    "g_proj",
+    "far_proj",
+)
+# What Persimmon and LFM2 call theirs.
+_PROJECTIONS += ("query_key_value", "self_attn.dense", "self_attn.out_proj")
 _MLP = ("gate_proj", "up_proj", "gate_up_proj", "down_proj", "shared_mlp.input_linear", "shared_mlp.output_linear")
 _IN_FULL = ("decay_bias", "conv1d", "linear_attn.norm", "q_map", "k_map", "v_map")
 _MEMORY_GATES = ("linear_attn.gates", "write_bias", "far_bias", "output_bias")

@@ -50,6 +50,8 @@ def scored_positions(batch: Batch) -> Tensor:
 
 def _hidden_states(model: HybridGDNForCausalLM, batch: Batch) -> Tensor:
     inputs = {name: value for name, value in batch.items() if name != "labels"}
+    if model.config.recurrent_layers:  # they cannot start anew within a row, so its documents are read as one text
+        inputs = {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
     return model.model(**inputs, use_cache=False).last_hidden_state
 
 
@@ -85,12 +87,12 @@ class _AttentionCall:
     output: Any = None
 
     def note_block(self, block: nn.Module, args: Any, kwargs: Keywords) -> None:
-        self.arguments = {name: kwargs.get(name) for name in ("position_embeddings", "position_ids", "layout")}
+        self.arguments = {"layout": kwargs.get("layout")}
 
     def note_attention(self, attention: nn.Module, args: Any, kwargs: Keywords, output: Any) -> None:
         self.input = args[0] if args else kwargs["hidden_states"]
         self.output = output[0]
-        self.arguments["attention_mask"] = kwargs.get("attention_mask")
+        self.arguments |= {name: value for name, value in kwargs.items() if name != "hidden_states"}
 
 
 def _mixer_error(block: Any, call: _AttentionCall, scored: Tensor, x: Tensor) -> Tensor:
@@ -105,7 +107,7 @@ def _mixer_error(block: Any, call: _AttentionCall, scored: Tensor, x: Tensor) ->
 
 def alignment_loss(student: HybridGDNForCausalLM, teacher: PreTrainedModel, batch: Batch) -> Tensor:
     """[2]: the GDN layers' mean squared error on the teacher's inputs, as the loss and as the figure to log."""
-    calls = {i: _AttentionCall() for i, block in enumerate(student.model.layers) if hasattr(block, "linear_attn")}
+    calls = {index: _AttentionCall() for index in student.config.converted_layers}
     with contextlib.ExitStack() as hooks, torch.no_grad():
         for index, call in calls.items():
             block = teacher.model.layers[index]

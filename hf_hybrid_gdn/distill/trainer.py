@@ -31,7 +31,7 @@ from .fade import FadeReadout, check_fadable
 from .objectives import Batch, Objective, alignment_loss, gathered, prediction_loss, scored_positions
 from .teacher import check_teacher, place_teacher, recorded_teacher
 from .teacher_text import teacher_text
-from .weights import TrainedWeights, in_mixer, learning_rates, parameter_groups
+from .weights import TrainedWeights, learning_rates, parameter_groups
 
 _EVALUATED_TOKENS = 1_000_000
 _LESS_MEMORY = (
@@ -204,7 +204,7 @@ class HybridDistillationTrainer(Trainer):
         config = self.student.config
         if not any(self._rates.values()):
             warnings.warn("Every learning rate is 0, so this run changes nothing.", stacklevel=3)
-        only_mixers = all(map(in_mixer, self._rates))
+        only_mixers = all(map(config.is_new, self._rates))
         is_packed = isinstance(self.train_dataset, data.RowStream)
         exact_tokens = self.student.mixer_class.exact_tokens(config)
         if only_mixers and is_packed and self.sequence_length <= exact_tokens:

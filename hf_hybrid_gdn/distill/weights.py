@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..convert.recipe import Recipe
@@ -22,10 +22,6 @@ _STEP_SIZES, _MIXER_GROWTH, _OTHER_GROWTH = (4096, 24576), 2.0, 2.5
 _WRAPPERS = re.compile(r"\.(base_layer|(lora_[AB]|modules_to_save)\.[^.]+)(?=\.)")
 
 
-def in_mixer(name: str) -> bool:
-    return ".linear_attn." in name
-
-
 class TrainedWeights:
     """Freezes what the stage does not train, until `release`."""
 
@@ -37,7 +33,9 @@ class TrainedWeights:
         mixers_only = mixers_only or args.stage == "align"
         self.before = [(parameter, parameter.requires_grad, parameter.dtype) for parameter in student.parameters()]
         chosen = {
-            p for name, p in student.named_parameters() if p.requires_grad and (in_mixer(name) or not mixers_only)
+            p
+            for name, p in student.named_parameters()
+            if p.requires_grad and (student.config.is_new(name) or not mixers_only)
         }
         if not chosen:
             raise ValueError(
@@ -93,9 +91,10 @@ def learning_rates(
     growth = math.log(min(max(step_tokens, small), large) / small, large / small) if args.stage == "kl" else 0.0
     relative = {
         f"model.layers.{i}.linear_attn.{name}": rate
-        for i, layer in enumerate(student.model.layers)
-        if hasattr(layer, "linear_attn")
-        for name, rate in _mixer_rates(layer, _MIXER_SHARE[args.stage] * _MIXER_GROWTH**growth).items()
+        for i in student.config.converted_layers
+        for name, rate in _mixer_rates(
+            student.model.layers[i], _MIXER_SHARE[args.stage] * _MIXER_GROWTH**growth
+        ).items()
     }
     other = _OTHER_RATE * _OTHER_GROWTH**growth * narrowing(student.config.hidden_size)
 
@@ -113,18 +112,19 @@ def learning_rates(
     rates = {}
     for name, parameter in student.named_parameters():
         if parameter.requires_grad:
-            mixer = in_mixer(name) and args.mixer_learning_rate is not None
+            mixer = student.config.is_new(name) and args.mixer_learning_rate is not None
             given = args.mixer_learning_rate if mixer else args.learning_rate
             rates[name] = 2.0 ** round(math.log2(default(name, parameter))) if given is None else given
     return rates
 
 
 def parameter_groups(
-    student: nn.Module, rates: dict[str, float], decayed: set[str], weight_decay: float
+    student: PreTrainedModel, rates: dict[str, float], decayed: set[str], weight_decay: float
 ) -> list[dict[str, Any]]:
     """The optimiser's groups. The first, whose rate Trainer logs, has the mixers' highest."""
     groups: dict[tuple[bool, float, float], list[torch.nn.Parameter]] = {}
     for name, parameter in student.named_parameters():
         if parameter.requires_grad:
-            groups.setdefault((in_mixer(name), rates[name], weight_decay * (name in decayed)), []).append(parameter)
+            key = student.config.is_new(name), rates[name], weight_decay * (name in decayed)
+            groups.setdefault(key, []).append(parameter)
     return [{"params": groups[key], "lr": key[1], "weight_decay": key[2]} for key in sorted(groups, reverse=True)]

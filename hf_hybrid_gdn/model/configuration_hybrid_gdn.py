@@ -5,14 +5,16 @@ import dataclasses
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.integrations.heterogeneity.configuration_utils import AmbiguousGlobalPerLayerAttributeError
 
-from .cache.layer_types import FULL, HYBRID, LINEAR, SLIDING, attention_types
+from .cache.layer_types import FULL, HYBRID, LINEAR, RECURRENT, SLIDING, attention_types
 from .checkpoint.files import Report
 from .checkpoint.remote_code import AUTO_MAP, write_remote_code
 from .checkpoint.versions import FORMAT_VERSION, check_version, version_1_teacher
@@ -41,7 +43,11 @@ class _Shared(Generic[Value]):
     def __get__(self, config: PreTrainedConfig, owner: type | None = None) -> Value:
         if config is None:
             return self  # type: ignore[return-value]
-        value = getattr(config.teacher_config, self.name, None)
+        teacher = config.teacher_config
+        try:
+            value = getattr(teacher, self.name, None)
+        except AmbiguousGlobalPerLayerAttributeError:  # Gemma 4's full-attention layers have heads of their own size
+            value = getattr(teacher.per_layer_config[attention_types(teacher).index(FULL)], self.name)
         return self.fallback(config) if value is None else value
 
     def __set__(self, config: PreTrainedConfig, value: Value) -> None:
@@ -56,8 +62,8 @@ class HybridGDNConfig(PreTrainedConfig):
 
     Args:
         teacher_config: The configuration of the teacher's text model. It is copied.
-        layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN).
-            By default every fourth layer from layer 0 is full attention.
+        layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN). A hybrid
+            teacher's own recurrent layers keep their type. By default every fourth from layer 0 is full attention.
         share_logits: For a token-wise student, each layer's logits, one for each key-value head, or none for a layer
             that is not converted. The higher a head's logit, the larger its part of `keep_tokens`.
         keep_tokens: The share of the tokens beyond the window that stay in the cache, over all those heads.
@@ -135,7 +141,7 @@ class HybridGDNConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: object) -> None:
         check_version(self.format_version)
         for layer_type in self.layer_types:
-            check_choice("layer type", layer_type, (FULL, SLIDING, LINEAR, HYBRID))
+            check_choice("layer type", layer_type, (FULL, SLIDING, *RECURRENT, HYBRID))
         if self.format_version == 1:
             self.teacher_config = version_1_teacher(kwargs, self.layer_types)
         self.format_version = FORMAT_VERSION
@@ -188,7 +194,8 @@ class HybridGDNConfig(PreTrainedConfig):
                     "Convert its teacher again, without `keep`."
                 )
             return
-        expected = [self.num_key_value_heads * (layer_type == LINEAR) for layer_type in self.layer_types]
+        converted = self.converted_layers
+        expected = [self.num_key_value_heads * (index in converted) for index in range(len(self.layer_types))]
         logits = list(itertools.chain.from_iterable(self.share_logits))
         if list(map(len, self.share_logits)) != expected or not all(map(math.isfinite, logits)):
             raise ValueError("`share_logits` needs a finite number for each key-value head of each converted layer.")
@@ -253,7 +260,9 @@ class HybridGDNConfig(PreTrainedConfig):
     @property
     def number_of_conv_states(self) -> int:
         """How many states of each kind Transformers' caches have room for in a GDN layer."""
-        return 1 if self.window is None else 2
+        if self.window is not None and self.share_logits is None:  # format 2's, which keep their windows as a state
+            return 2
+        return getattr(self.teacher_config, "number_of_conv_states", 1)
 
     @property
     def orthogonal_share(self) -> float:
@@ -265,6 +274,31 @@ class HybridGDNConfig(PreTrainedConfig):
     def kept_layers(self) -> list[int]:
         """Indices of the layers that are softmax attention throughout."""
         return [i for i, layer_type in enumerate(self.layer_types) if layer_type in (FULL, SLIDING)]
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        """Indices of the teacher's own recurrent layers."""
+        return [
+            i for i, kind in enumerate(getattr(self.teacher_config, "layer_types", None) or ()) if kind in RECURRENT
+        ]
+
+    @property
+    def converted_layers(self) -> list[int]:
+        """Indices of the layers that have a mixer."""
+        own = self.recurrent_layers
+        return [i for i, layer_type in enumerate(self.layer_types) if layer_type in (LINEAR, HYBRID) and i not in own]
+
+    @property
+    def kv_sharing_modes(self) -> list[str | None] | None:
+        """The teacher's, for Transformers' caches. A converted layer keeps its own choice of the shared tokens."""
+        modes = getattr(self.teacher_config, "kv_sharing_modes", None)
+        converted = self.converted_layers
+        return modes and [None if index in converted else mode for index, mode in enumerate(modes)]
+
+    def is_new(self, tensor_name: str) -> bool:
+        """Whether that tensor is a mixer's. Qwen3.5's own recurrent layers are called `linear_attn` too."""
+        found = re.search(r"\blayers\.(\d+)\.linear_attn\.", tensor_name)
+        return found is not None and int(found[1]) not in self.recurrent_layers
 
     @property
     def has_learned_shares(self) -> bool:

@@ -25,8 +25,8 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 
-from .cache.layer_types import FULL, SLIDING
 from .cache.memory import fit_cache, note_call
+from .cache.sizes import attention_bytes, recurrent_bytes
 from .checkpoint.atomic import staged
 from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
 from .checkpoint.format_2.headwise import HeadwiseMemory
@@ -53,6 +53,10 @@ def decoder_class(config: HybridGDNConfig) -> type[PreTrainedModel]:
     return MODEL_MAPPING[type(config.teacher_config)]
 
 
+def has_per_layer_inputs(config: HybridGDNConfig) -> bool:
+    return bool(getattr(config.teacher_config, "hidden_size_per_layer_input", 0))
+
+
 def mixer_class(config: HybridGDNConfig) -> type[Mixer]:
     """The class of a student's mixers. This is the one place where its kind is read from a configuration."""
     if config.share_logits is not None:
@@ -68,8 +72,7 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _skip_keys_device_placement = ["cache", "mixer"]
     _keep_in_fp32_modules_strict = [
-        "A_log",
-        "dt_bias",
+        "decay_bias",
         "write_bias",
         "far_bias",
         "output_bias",
@@ -158,19 +161,18 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
             for name, value in module.starting_values().items():
                 init.copy_(getattr(module, name), value)
         else:
-            self.adopted._init_weights(module)
+            self.adopted._init_weights(self.adopted if module is self else module)
 
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         """The default cache's size for one sequence of `length` tokens, with activations of `dtype`."""
-        per_token = 2 * self.config.num_key_value_heads * self.config.head_dim * dtype.itemsize
-        total = 0
-        for block, layer_type in zip(self.layers, self.config.layer_types, strict=True):
-            if layer_type == FULL:
-                total += per_token * length
-            elif layer_type == SLIDING:  # the token in hand completes the window
-                total += per_token * min(length, (self.config.sliding_window or 1) - 1)
-            else:
+        config, total = self.config, 0
+        for index, block in enumerate(self.layers):
+            if index in config.converted_layers:
                 total += block.linear_attn.cache_bytes(length, dtype)
+            elif index in config.recurrent_layers:
+                total += recurrent_bytes(block, config, dtype)
+            else:
+                total += attention_bytes(config, index, length, dtype)
         return total
 
     def get_input_embeddings(self) -> nn.Module:
@@ -196,6 +198,9 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
             raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
         if inputs_embeds is None:
             inputs_embeds = self.get_input_embeddings()(input_ids)
+        # Gemma 3n and 4 also embed each token for each layer.
+        if input_ids is not None and has_per_layer_inputs(self.config):
+            kwargs["per_layer_inputs"] = self.adopted.get_per_layer_inputs(input_ids)
         if cache is not None:
             fit_cache(cache, self.config, self.mixer_class.cache_layer)
         if position_ids is None and self.mixer_class.rounds_rotated_keys and kwargs.get("cu_seq_lens_q") is None:

@@ -45,7 +45,7 @@ class Capture:
 
 def is_large(teacher: Teacher, ids: Tensor) -> bool:
     """Whether the activations of `ids` are too large to stay on an accelerator."""
-    return ids.numel() * teacher.config.hidden_size * teacher.dtype.itemsize > MOST_ON_DEVICE
+    return ids.numel() * teacher.widths[0] * teacher.dtype.itemsize > MOST_ON_DEVICE
 
 
 def rows_per_pass(device: torch.device, length: int) -> int:
@@ -64,10 +64,13 @@ def capture_layers(
     rows = rows_per_pass(teacher.device, ids.shape[1])
     spilled = is_large(teacher, ids)
     home = "cpu" if spilled else teacher.device
-    hidden_states = torch.empty(*ids.shape, teacher.config.hidden_size, dtype=teacher.dtype, device=home)
+    block_width, attention_width = teacher.widths
+    hidden_states = torch.empty(*ids.shape, block_width, dtype=teacher.dtype, device=home)
     for stored, part in zip(hidden_states.split(rows), ids.split(rows), strict=True):
         stored.copy_(teacher.embed(part))
-    spaces: Iterator[Tensor] = (hidden_states.new_empty(2, *hidden_states.shape) for _ in itertools.count())
+    widths = attention_width, teacher.config.hidden_size
+    spaces: Iterator[list[Tensor]]
+    spaces = ([hidden_states.new_empty(*ids.shape, width) for width in widths] for _ in itertools.count())
     if at_once is not None:
         spaces = itertools.cycle(itertools.islice(spaces, at_once))
 
@@ -76,10 +79,11 @@ def capture_layers(
         space = next(spaces) if index in wanted else None
         for start in range(0, len(hidden_states), rows):
             batch = slice(start, start + rows)
-            inputs, outputs, hidden_states[batch] = block.observe(hidden_states[batch].to(teacher.device, copy=True))
-            if space is not None:
-                space[0, batch] = inputs
-                space[1, batch] = outputs
-        del inputs, outputs
+            if space is None:
+                hidden_states[batch] = block(hidden_states[batch].to(teacher.device, copy=True))
+            else:
+                observed = block.observe(hidden_states[batch].to(teacher.device, copy=True))
+                space[0][batch], space[1][batch], hidden_states[batch] = observed
+                del observed
         if space is not None:
             yield Capture(block, teacher.device, space[0], space[1], held_out, spilled)

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
-from ..model.cache.layer_types import FULL, SLIDING, attention_types
+from ..model.cache.layer_types import FULL, RECURRENT, SLIDING, attention_types
 from ..model.layers.adoption import family_of, output_projection
-from ..model.ops.attention.reference import Heads, attention_scores, undo_rope
+from ..model.ops.attention.reference import Heads, attention_weights, undo_rope
 from ..model.wrapper.norms import use_stock_norms
 from .loading import refusal
-from .teacher import Block, Teacher
+from .side_inputs import open_teacher
+from .teacher import Block
 from .wrapping import hybrid_config
 
 _TOKENS = 12
@@ -37,25 +38,41 @@ def _refusing(model_type: str, problem: str) -> Iterator[None]:
         raise refusal(model_type, f"{problem} ({type(error).__name__}: {error})") from error
 
 
+def _attention_obstacle(attention: nn.Module) -> str | None:
+    """What can be seen without weights of why a GDN layer cannot stand behind this module."""
+    if not hasattr(family_of(attention), "eager_attention_forward"):
+        return "its attention does not go through Transformers' AttentionInterface"
+    if hasattr(attention, "kv_lora_rank"):
+        return "it has latent attention, whose cache holds no head's keys and values, and is small already"
+    return None
+
+
 def wrappable_config(checkpoint: PreTrainedConfig) -> HybridGDNConfig:
     """The wrapper's configuration. What can be refused without reading the weights is refused here."""
     model_type, text_config = checkpoint.model_type, checkpoint.get_text_config()
     if type(text_config) not in MODEL_MAPPING:
         raise refusal(model_type, "Transformers has no class for its decoder alone")
     with _refusing(model_type, "its decoder cannot be built"), torch.device("meta"):
-        kinds = set(attention_types(text_config)) - {FULL, SLIDING}
+        kinds = attention_types(text_config)
         decoder = MODEL_MAPPING[type(text_config)](type(text_config).from_dict(text_config.to_dict()))
-    if kinds:
-        raise refusal(model_type, f"it has {min(kinds)} layers, and only full and sliding attention are supported")
-    blocks = getattr(decoder, "layers", None) or [None]
-    if not all(isinstance(getattr(block, "self_attn", None), nn.Module) for block in blocks):
+    if set(kinds) <= set(RECURRENT):
+        raise refusal(model_type, "it has no attention, so its cache is bounded already")
+    blocks = getattr(decoder, "layers", None) or [None] * len(kinds)
+    attentions = [
+        getattr(block, "self_attn", None) for block, kind in zip(blocks, kinds, strict=False) if kind in (FULL, SLIDING)
+    ]
+    if not all(isinstance(attention, nn.Module) for attention in attentions):
         raise refusal(model_type, "its decoder is not a list of `layers` that each have a `self_attn`")
-    if not hasattr(family_of(blocks[0].self_attn), "eager_attention_forward"):
-        raise refusal(model_type, "its attention does not go through Transformers' AttentionInterface")
+    if obstacle := next(filter(None, map(_attention_obstacle, attentions)), None):
+        raise refusal(model_type, obstacle)
+    if others := set(kinds) - {FULL, SLIDING, *RECURRENT}:
+        raise refusal(
+            model_type, f"it has {min(others)} layers, which are neither full or sliding attention nor recurrent"
+        )
     with _refusing(model_type, "its decoder cannot be wrapped"), torch.device("meta"):
-        output_projection(blocks[0].self_attn)
+        output_projection(attentions[0])
         config = hybrid_config(checkpoint)
-        HybridGDNForCausalLM(config)
+        HybridGDNForCausalLM(config).model.cache_bytes(1, torch.float32)
     return config
 
 
@@ -79,7 +96,7 @@ def _difference(found: Tensor, expected: Tensor) -> float:
 
 def _softmax(heads: Heads) -> Tensor:
     values = heads.value.repeat_interleave(heads.query.shape[1] // heads.value.shape[1], 1)
-    return (attention_scores(heads, slice(None)).softmax(-1).to(values.dtype) @ values).transpose(1, 2)
+    return (attention_weights(heads, slice(None)).to(values.dtype) @ values).transpose(1, 2).contiguous()
 
 
 def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGDNConfig) -> str | None:
@@ -91,21 +108,17 @@ def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGD
         return f"the heads of layer {block.index} do not have the shape that its configuration states"
     found = block.attend_with(x, _softmax)
     if not _difference(found, expected) <= _tolerance(x):
-        return f"the attention of layer {block.index} is not a plain causal softmax. It may have sinks or biases"
+        return f"the attention of layer {block.index} is not a plain causal softmax. It may have biases"
     return None
 
 
 def _carries_rope(block: Block, x: Tensor) -> bool:
-    """Whether undoing RoPE brings the block's keys nearer to those that it makes without any."""
+    """Whether undoing RoPE brings the block's queries nearer to those that it makes without any."""
     rope, attention = block.positions(x.shape[1])["position_embeddings"], block.module.self_attn
     if rope is None or not hasattr(family_of(attention), "apply_rotary_pos_emb"):
         return False
     heads, unrotated = block.tap(x), block.tap(x, rotated=False)
-    try:
-        undone = undo_rope(heads, rope)
-    except RuntimeError:  # the module gives that function only a part of each head
-        return False
-    return _difference(undone.key, unrotated.key) < _difference(heads.key, unrotated.key)
+    return _difference(undo_rope(heads, rope).query, unrotated.query) < _difference(heads.query, unrotated.query)
 
 
 @torch.no_grad()
@@ -117,7 +130,7 @@ def check_parity(model: PreTrainedModel) -> list[int]:
     model_type = model.config.model_type
     if getattr(model.get_output_embeddings(), "bias", None) is not None:
         raise refusal(model_type, "its language-modelling head has a bias")
-    teacher = Teacher(model, model.device, model.dtype)
+    teacher = open_teacher(model, model.device, model.dtype)
     # In bf16, rounding at other points can alone move a deep model's logits by more than the tolerance.
     use_stock_norms(teacher.model)
     ids = torch.randint(teacher.config.vocab_size, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
@@ -133,10 +146,12 @@ def check_parity(model: PreTrainedModel) -> list[int]:
             block = teacher.block(index)
             if [index] == teacher.convertible[:1]:  # the block must pass our arguments on to its attention
                 block(hidden_states, mixer=lambda x, **_: x)
+            if index not in teacher.convertible:
+                hidden_states = block(hidden_states)
+                continue
             x, attended, hidden_states = block.observe(hidden_states)
-            if index in teacher.convertible:
-                faults.append(_attention_fault(block, x, attended, teacher.config))
-                without_rope += [] if _carries_rope(block, x) else [index]
+            faults.append(_attention_fault(block, x, attended, teacher.config))
+            without_rope += [] if _carries_rope(block, x) else [index]
         difference = _difference(teacher.head()(hidden_states), expected)
     if not difference <= _tolerance(hidden_states):
         raise refusal(

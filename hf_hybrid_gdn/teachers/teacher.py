@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,12 +51,18 @@ class Block:
 
     def __call__(self, hidden_states: Tensor, mixer: Callable[..., Tensor] | None = None) -> Tensor:
         """The block's output. `mixer` stands in for its attention, and is called as a GDN layer is."""
-        arguments = self.arguments(hidden_states.shape[1])
+        return self._run(hidden_states, mixer, self.arguments(hidden_states.shape[1]))
+
+    def _run(self, hidden_states: Tensor, mixer: Callable[..., Tensor] | None, arguments: Keywords) -> Tensor:
         if mixer is None:
             return self.module(hidden_states, **arguments)
         changed = copy.copy(self.module)
         changed._modules = self.module._modules | {"self_attn": MixerCall()}
         return changed(hidden_states, mixer=mixer, **arguments)
+
+    def attention(self, x: Tensor, **kwargs: object) -> Tensor:
+        """Its attention's output on the input `x`."""
+        return self.module.self_attn(x, **kwargs)[0]
 
     def observe(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Its attention's input, its attention's output, and its own output."""
@@ -76,7 +83,7 @@ class Block:
             # The angles of position 0 turn nothing.
             if (rope := positions["position_embeddings"]) is not None:
                 positions["position_embeddings"] = torch.ones_like(rope[0]), torch.zeros_like(rope[1])
-        return self.module.self_attn(x, attention_mask=None, attend=attend, **positions)[0]
+        return self.attention(x, attention_mask=None, attend=attend, **positions)
 
     def tap(self, x: Tensor, rotated: bool = True) -> Heads:
         """The queries, keys and values that its attention makes of the input `x`, with or without RoPE."""
@@ -84,7 +91,7 @@ class Block:
 
         def note(heads: Heads) -> Tensor:
             tapped.append(heads)
-            return heads.query.transpose(1, 2)
+            return heads.query.transpose(1, 2).contiguous()
 
         self.attend_with(x, note, rotated)
         if len(tapped) != 1:
@@ -92,17 +99,25 @@ class Block:
         return tapped[0]
 
 
-class _Recorder(nn.Module):
+class Recorder(nn.Module):
     """Stands for a block: it notes what the decoder passes, and changes nothing."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         # A decoder may ask a block for its type.
         vars(self).update({name: value for name, value in vars(block).items() if not name.startswith("_")})
+        self.argument_names = list(inspect.signature(block.forward).parameters)[1:]
 
-    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
-        self.hidden_states, self.kwargs = hidden_states, kwargs
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.hidden_states = hidden_states
+        self.kwargs = dict(zip(self.argument_names, args, strict=False)) | kwargs
         return hidden_states
+
+
+def without_tables(decoder: PreTrainedModel) -> dict[int, nn.Module]:
+    """For `placed`: what spares a decoder that is given embeddings a copy of its tables of tokens."""
+    tables = [decoder.get_input_embeddings(), *filter(None, [getattr(decoder, "embed_tokens_per_layer", None)])]
+    return {id(table): nn.Identity() for table in tables}
 
 
 class Head(nn.Module):
@@ -142,7 +157,12 @@ class Teacher:
         fast_in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.device = device
         self.dtype = dtype or (torch.bfloat16 if fast_in_bf16 else torch.float32)
-        self._recordings: dict[int, list[_Recorder]] = {}
+        self._recordings: dict[int, list[Recorder]] = {}
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The channels of a block's input, and of its attention's."""
+        return self.config.hidden_size, self.config.hidden_size
 
     @property
     def bytes(self) -> int:
@@ -158,21 +178,18 @@ class Teacher:
         resident.model = self.place(self.model)
         return resident
 
-    def _record(self, rows: int, length: int, **kwargs: Tensor) -> list[_Recorder]:
+    def _record(self, rows: int, length: int, **kwargs: Tensor) -> list[Recorder]:
         """What each block is given when the decoder runs on embeddings of all ones."""
         decoder = self.model.model
-        recorders = [_Recorder(block) for block in decoder.layers]
-        stand_ins = {
-            id(decoder.layers): nn.ModuleList(recorders),
-            id(decoder.get_input_embeddings()): nn.Identity(),
-        }
+        recorders = [Recorder(block) for block in decoder.layers]
+        stand_ins = {id(decoder.layers): nn.ModuleList(recorders), **without_tables(decoder)}
         ones = torch.ones(1, 1, self.config.hidden_size, device=self.device, dtype=self.dtype)
         shell = placed(decoder, self.device, self.dtype, replacing=stand_ins)
         with torch.no_grad():
             shell(inputs_embeds=ones.expand(rows, length, -1), use_cache=False, **kwargs)
         return recorders
 
-    def _recorded(self, length: int) -> list[_Recorder]:
+    def _recorded(self, length: int) -> list[Recorder]:
         if length not in self._recordings:
             self._recordings[length] = self._record(1, length)
         return self._recordings[length]
@@ -190,6 +207,10 @@ class Teacher:
         # Granite's decoder, for one, multiplies the embeddings.
         factor = self._recorded(1)[0].hidden_states
         return embedding(ids.to(embedding.weight.device)).to(self.device, self.dtype) * factor
+
+    def attention(self, index: int) -> nn.Module:
+        """That layer's module, where it is."""
+        return self.model.model.layers[index].self_attn
 
     def block(self, index: int) -> Block:
         slides = self.config.layer_types[index] == SLIDING

@@ -21,7 +21,7 @@ def full_attention_layers(config: HybridGDNConfig) -> list[int]:
     kinds = attention_types(config.teacher_config)
     # Phi-3.5 and its like state a window that no text can fill.
     slides_in_name_only = FULL not in kinds and (config.sliding_window or 0) >= config.max_position_embeddings
-    return [index for index, kind in enumerate(kinds) if kind != SLIDING or slides_in_name_only]
+    return [index for index, kind in enumerate(kinds) if kind == FULL or (kind == SLIDING and slides_in_name_only)]
 
 
 def hybrid_config(
@@ -52,7 +52,7 @@ def _start_what_is_missing(model: PreTrainedModel, given: Collection[str]) -> No
             empty = torch.empty_like(tensor, device="cpu")
             setattr(module, name, nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty)
         if missing:
-            (model.model if path.startswith("model.") else model)._init_weights(module)
+            (model.model if path.split(".")[0] == "model" else model)._init_weights(module)
 
 
 def assemble(

@@ -9,7 +9,7 @@ import torch
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
 from hf_hybrid_gdn.convert.align.gaps import GapLoss
 from hf_hybrid_gdn.convert.end_to_end import EndToEnd, stand_in
-from hf_hybrid_gdn.teachers.teacher import Teacher
+from hf_hybrid_gdn.teachers.side_inputs import open_teacher
 from tests import families, tiny
 
 RECIPE = Recipe(
@@ -55,7 +55,7 @@ def steps_taken(recipe, **options):
 
 
 def loss_of(teacher, student, recompute=False):
-    model = EndToEnd(Teacher(teacher, torch.device("cpu")), recompute)
+    model = EndToEnd(open_teacher(teacher, torch.device("cpu")), recompute)
     stand_ins = {
         block.index: stand_in(block, layer.linear_attn)
         for block, layer in zip(model.blocks, student.model.layers, strict=True)

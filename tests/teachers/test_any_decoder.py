@@ -17,14 +17,15 @@ from tests.distill import runs
 pytestmark = pytest.mark.slow
 
 RECIPE = Recipe(steps=8, sequence_length=24, batch_size=4, held_out_tokens=96, polish_steps=2, polish_length=48)
-every_family = pytest.mark.parametrize("family", families.FAMILIES)
+EVERY_FAMILY = families.FAMILIES | families.TOKEN_WISE_ONLY
+CASES = [(family, "tokens") for family in EVERY_FAMILY] + [(family, "pure") for family in families.FAMILIES]
 
 
 def convert(teacher, **options):
     return HybridGDNForCausalLM.from_teacher(teacher, **{"recipe": RECIPE, "progress": False} | options)
 
 
-@every_family
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_with_nothing_converted_a_saved_student_is_its_teacher(family, tmp_path):
     teacher, ids = families.teacher(family), tiny.tokens(2, 30)
     teacher.save_pretrained(tmp_path / "teacher")
@@ -34,7 +35,7 @@ def test_with_nothing_converted_a_saved_student_is_its_teacher(family, tmp_path)
     tiny.close(student(ids).logits, teacher(ids).logits, 1e-5)
 
 
-@every_family
+@pytest.mark.parametrize(("family", "method"), CASES, indirect=["method"])
 def test_a_student_converts_on_its_own_text_and_distils(family, method, tmp_path):
     teacher = families.teacher(family)
     student = convert(teacher, **method)
@@ -43,7 +44,7 @@ def test_a_student_converts_on_its_own_text_and_distils(family, method, tmp_path
     assert student.conversion_report["polish"]["kl_before"] > 0
 
     for stage, figure in (("align", "eval_mse"), ("kl", "eval_kl")):
-        trainer = runs.trainer(student, tmp_path, teacher=teacher, stage=stage, max_steps=2, warmup_steps=0)
+        trainer = runs.trainer(student, tmp_path, teacher=teacher, stage=stage, max_steps=4, warmup_steps=0)
         before = trainer.evaluate(runs.ROWS)[figure]
         if stage == "kl":
             assert before == pytest.approx(runs.kl_per_token(student, teacher).item(), rel=1e-3)
@@ -62,6 +63,12 @@ def test_layers_that_slide_stay_and_are_not_counted(family):
         *selection["kept"],
     ]
     assert convert(teacher, keep=0, init="copy").config.kept_layers == [0]
+
+
+@pytest.mark.parametrize(("family", "reason"), [("lfm2", "a hybrid already"), ("gemma4_text", "share their keys")])
+def test_whole_layers_cannot_be_kept_where_layers_differ_or_lend(family, reason):
+    with pytest.raises(ValueError, match=reason):
+        convert(families.teacher(family), keep=0.5)
 
 
 def test_a_teacher_whose_layers_all_slide_converts_only_if_no_text_fills_its_window():
@@ -115,8 +122,6 @@ def test_a_teacher_that_the_wrapper_does_not_match_is_refused_before_any_work(mo
     monkeypatch.delattr(pipeline, "sample_stage")
     with pytest.raises(ValueError, match=r"would differ from the teacher's by 0\.09.*Sharpened"):
         convert(tiny.scramble(Sharpened(tiny.teacher().config), 0))
-    with pytest.raises(ValueError, match="sinks"):
-        convert(tiny.teacher("gpt_oss", num_local_experts=4, num_experts_per_tok=2))
     with pytest.raises(ValueError, match="attends 2 times"):
         convert(tiny.teacher("diffllama"))
 
@@ -125,7 +130,8 @@ def test_a_teacher_that_the_wrapper_does_not_match_is_refused_before_any_work(mo
     ("family", "reason"),
     [
         ("gpt2", "not a list of `layers`"),
-        ("qwen3_next", "linear_attention layers"),
+        ("deepseek_v3", "latent attention"),
+        ("mamba2", "no attention"),
         ("llama4_text", "chunked_attention layers"),
         ("t5", "not a decoder-only"),
     ],

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...model import HybridGDNConfig, HybridGDNForCausalLM
+from ...model.cache.layer_types import borrowing_layers
 from ...model.checkpoint.files import Report
 from ...model.layers.hooks import Keywords
 from ...model.layers.mixer import Mixer
@@ -66,7 +67,8 @@ class HeadSelection(Selection):
     def of(cls, policy: str, kept_heads: list[list[int]], config: HybridGDNConfig) -> Self:
         counts = collections.Counter(layer for layer, _ in kept_heads)
         whole = [layer for layer, count in counts.items() if count == config.num_key_value_heads]
-        return cls(policy, whole, kept_heads=kept_heads)
+        # A layer that lends its keys and one that borrows them must both be converted, or neither.
+        return cls(policy, [] if borrowing_layers(config.teacher_config) else whole, kept_heads=kept_heads)
 
     @property
     def needs_scores(self) -> bool:
@@ -202,7 +204,7 @@ class FixedHeads(FixedShares):
         heads = range(config.num_key_value_heads)
         letters = [
             []
-            if layer in config.kept_layers
+            if layer not in config.converted_layers
             else ["A" if head in config.kept_heads_in(layer) else "." for head in heads]
             for layer in range(config.num_hidden_layers)
         ]

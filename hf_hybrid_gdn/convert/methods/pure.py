@@ -65,6 +65,10 @@ class PureLayers(Method):
 
     def plan_selection(self, teacher: HybridGDNConfig) -> Selection:
         candidates = full_attention_layers(teacher)
+        if teacher.recurrent_layers and self.keep != 1:
+            raise ValueError("This teacher is a hybrid already, and needs all its attention layers. Leave `keep` out.")
+        if teacher.kv_sharing_modes is not None and self.keep != 1:
+            raise ValueError("This teacher's layers can share their keys and values. Leave `keep` out.")
         if not candidates and self.keep != 1:
             reason = f"all its layers slide over {teacher.sliding_window:,} tokens, so its cache is bounded already"
             raise refusal(teacher.teacher_model_type, reason)

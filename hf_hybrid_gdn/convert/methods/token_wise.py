@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...model import HybridGDNConfig, HybridGDNForCausalLM
-from ...model.cache.layer_types import SLIDING
+from ...model.cache.layer_types import FULL, SLIDING
 from ...model.checkpoint.files import Report
 from ...model.layers.hooks import Keywords
 from ...model.layers.mixer import Mixer
@@ -137,7 +137,9 @@ class TokenWise(Method):
 
     def empty_mixer(self, job: Job, index: int) -> Mixer:
         with torch.device("meta"):
-            return RelaxedMixer(job.config, index).eval().requires_grad_(False)
+            return (
+                RelaxedMixer.for_attention(job.config, index, job.teacher.attention(index)).eval().requires_grad_(False)
+            )
 
     def starting_logits(self, job: Job) -> dict[int, Tensor]:
         """Each layer's share logits while it is aligned."""
@@ -203,10 +205,12 @@ class TokenWise(Method):
 
 def head_map(config: HybridGDNConfig, letters: Sequence[Sequence[str]], legend: str) -> str:
     """In Markdown, from a letter for each head of each layer. A layer that was not converted has none."""
+    stock = {FULL: "A", SLIDING: "S"}
     columns = [
-        own or ["S" if layer_type == SLIDING else "A"] * config.num_key_value_heads
+        own or [stock.get(layer_type, "R")] * config.num_key_value_heads
         for own, layer_type in zip(letters, config.layer_types, strict=True)
     ]
     grid = code("text", "\n".join(map("".join, zip(*columns, strict=True))))
-    sliding = ". S is the teacher's own sliding attention" * (SLIDING in config.layer_types)
-    return f"A row for each key-value head and a column for each layer. {legend}{sliding}:\n\n{grid}"
+    legend += ". S is the teacher's own sliding attention" * (SLIDING in config.layer_types)
+    legend += ". R is a recurrent layer of the teacher's own" * bool(config.recurrent_layers)
+    return f"A row for each key-value head and a column for each layer. {legend}:\n\n{grid}"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...model.ops.attention.reference import MASKED, Heads, attention_scores
+from ...model.ops.attention.reference import MASKED, Heads, attention_scores, attention_weights
 from ...model.ops.token_wise.pools import Tokens
 from ...model.ops.token_wise.settings import Settings
 from ...teachers.capture import Capture
@@ -65,13 +65,17 @@ class Row:
         """[KV, G, Q, T], causal."""
         return attention_scores(self.heads, self.queries)[0].unflatten(0, (self.heads.key.shape[1], -1))
 
+    def weights(self) -> Tensor:
+        """The teacher's softmax of those scores."""
+        return attention_weights(self.heads, self.queries)[0].unflatten(0, (self.heads.key.shape[1], -1))
+
 
 def missed(row: Row, fisher: Tensor) -> Tensor:
     """[KV, T]: what the far queries would lose without each token, in nats of KL a query.
 
     Taking a token of weight p out of a softmax moves the output by about p (its value - the output).
     """
-    weights, is_far = row.scores().softmax(-1), row.is_far
+    weights, is_far = row.weights(), row.is_far
     usual_output = (weights @ row.values).mean(2, keepdim=True)
     moved = row.values - usual_output
     cost = (moved @ fisher.unflatten(0, weights.shape[:2]) * moved).sum(-1) / 2
@@ -104,6 +108,6 @@ def dropped_attention(row: Row, is_kept: Tensor) -> Dropped:
     far_scores = scores.where(is_dropped, MASKED)
     weights, log_mass = far_scores.softmax(-1), far_scores.logsumexp(-1)
     age = row.queries[:, None] - torch.arange(length, device=scores.device) - row.settings.window
-    share = (log_mass - scores.logsumexp(-1)).exp()
+    share = (row.weights() * is_dropped).sum(-1)
     parts = log_mass, share, weights @ row.values, (weights * age).sum(-1), torch.special.entr(weights).sum(-1)
     return Dropped(*(part.flatten(0, 1).transpose(0, 1) for part in parts))

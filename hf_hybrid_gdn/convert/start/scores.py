@@ -46,7 +46,7 @@ def measure_heads(mixer: RelaxedMixer, rows: Sequence[Row], fisher: Tensor) -> N
     settings, statistics = rows[0].settings, mixer.statistics
     queries, entries, in_block_frame = [], [], []
     for row in rows:
-        query, row_entries, rotations = row.tokens
+        query, row_entries, rotations, _ = row.tokens
         assert query is not None
         key, value = row_entries.unbind(3)
         phases = block_phases(rotations.unflatten(1, (-1, settings.block))).repeat_interleave(settings.block, 1)

@@ -27,7 +27,8 @@ _ROWS_FOR_EACH_FISHER_ROW = 4
 
 def _fresh_mixer(job: Job, index: int) -> RelaxedMixer:
     """Identity maps, gates that ignore the input, a random decay, and scores that are all alike."""
-    mixer = RelaxedMixer(job.config, index).float().eval().requires_grad_(False)
+    mixer = RelaxedMixer.for_attention(job.config, index, job.teacher.attention(index))
+    mixer.float().eval().requires_grad_(False)
     generator = job.random(index)
     module: Any
     for module in mixer.children():

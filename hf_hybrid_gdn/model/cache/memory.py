@@ -9,7 +9,6 @@ from transformers import Cache, DynamicCache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
 from ..ops.layout import TokenLayout
-from .layer_types import HYBRID, LINEAR
 from .layers import RecurrentLayer
 
 _RINGS = 1
@@ -19,7 +18,7 @@ def fit_cache(
     cache: Cache, config: PreTrainedConfig, own_layer: Callable[[LinearAttentionLayer], LinearAttentionLayer]
 ) -> None:
     """Give a cache this model's layers, each GDN layer's by `own_layer`. Refuses one that cannot hold a state."""
-    linear = [i for i, layer_type in enumerate(config.layer_types) if layer_type in (LINEAR, HYBRID)]
+    linear = config.converted_layers
     if linear and cache.offloading:
         raise ValueError("GDN layers do not support offloaded caches. Use the default or the static cache.")
     if type(cache) is DynamicCache and not cache.layers:

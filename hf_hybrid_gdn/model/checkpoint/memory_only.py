@@ -74,7 +74,7 @@ def check_memory_only(model: PreTrainedModel, folder: Path, token: str | bool | 
         raise FileExistsError(f"{folder} holds a whole model. Choose another folder for the memory.")
     teacher = _teacher_weights(config, {"token": token})
     for name, tensor in model.state_dict().items():
-        if ".linear_attn." not in name and not (name in teacher and tensor.cpu().equal(teacher[name].to(tensor.dtype))):
+        if not config.is_new(name) and not (name in teacher and tensor.cpu().equal(teacher[name].to(tensor.dtype))):
             raise ValueError(
                 f"The student's {name} is not that of its teacher, {config.teacher_name_or_path}, and would be lost. "
                 f"It may have been trained, adapted or quantised. {_WHOLE}"
@@ -86,7 +86,7 @@ def check_memory_only(model: PreTrainedModel, folder: Path, token: str | bool | 
 
 
 def save_memory(model: PreTrainedModel, folder: Path, teacher_digest: str) -> None:
-    memory = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if ".linear_attn." in name}
+    memory = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if model.config.is_new(name)}
     with staged(folder / MEMORY_NAME) as file:
         save_file(memory, file, {"format": "pt", "teacher_sha256": teacher_digest})
     # Transformers writes a file even for no tensors.

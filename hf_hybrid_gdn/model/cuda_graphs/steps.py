@@ -37,7 +37,7 @@ def can_replay(model: PreTrainedModel) -> bool:
         # These two branch on the position, in Python.
         and SLIDING not in config.layer_types
         and not any("dynamic" in kind or kind == "longrope" for kind in config.rope_types)
-        and not has_experts(model)
+        and not (has_experts(model) or config.recurrent_layers)
         and getattr(model, "hf_quantizer", None) is None
         and not any(module.training or has_foreign_hooks(module) for module in model.modules())
         and all(type(p) is nn.Parameter and p.device == model.device for p in model.parameters())

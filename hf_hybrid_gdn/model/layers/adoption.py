@@ -53,3 +53,8 @@ def output_projection(attention: nn.Module) -> nn.Linear:
         if isinstance(projection := getattr(attention, name, None), nn.Linear):
             return projection
     raise ValueError(f"{type(attention).__name__} has no output projection, such as `o_proj`.")
+
+
+def has_learned_sinks(attention: nn.Module) -> bool:
+    """Whether each head's softmax has a further, learned logit with no value, as gpt-oss's have."""
+    return isinstance(getattr(attention, "sinks", None), nn.Parameter)

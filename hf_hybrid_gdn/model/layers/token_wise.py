@@ -18,6 +18,7 @@ from ..ops.token_wise.paging import Lender
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, remember
 from ..ops.token_wise.settings import Settings
+from .adoption import has_learned_sinks
 from .token_wise_call import cpu_step, fused_documents, fused_rows, has_plain_weights, may_use_kernels, plain_weights
 from .token_wise_weights import TokenWiseWeights
 
@@ -45,7 +46,9 @@ class TokenWiseMixer(TokenWiseWeights):
 
     @classmethod
     def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
-        return cls(config, layer_idx)
+        mixer = cls(config, layer_idx)
+        mixer.has_learned_sinks = has_learned_sinks(attention)
+        return mixer
 
     @staticmethod
     def exact_tokens(config: PreTrainedConfig) -> int:
@@ -89,7 +92,8 @@ class TokenWiseMixer(TokenWiseWeights):
         """[B, T, ...], in the precision of the values."""
         query, key, value = (x.transpose(1, 2).to(heads.value.dtype) for x in (heads.query, heads.key, heads.value))
         rotations = self.rotations(heads, rope, settings, layout or TokenLayout())
-        return Tokens(query, torch.stack([key, value], 3), rotations)
+        sink_logits = None if heads.sink_logits is None else heads.sink_logits.expand(query.shape[:3])
+        return Tokens(query, torch.stack([key, value], 3), rotations, sink_logits)
 
     def _suits_cpu_forms(self, like: Tensor, settings: Settings) -> bool:
         is_allowed = self.config.recurrence_backend != "reference" and not torch.is_grad_enabled()

@@ -101,7 +101,12 @@ class TokenWiseWeights(Mixer):
             read = faded(read, orthogonal, share)
         value = self.state_value(read, gate).unflatten(2, (self.heads, -1))
         value = value * statistics["entry_deviation"][:, 1, None] + statistics["entry_mean"][:, 1, None]
-        return logit, value.flatten(2, 3)
+        value = value.flatten(2, 3)
+        if tokens.sink_logits is None:
+            return logit, value
+        # A learned sink is one more entry, whose value is zero. It and the state join the softmax as one.
+        sink = tokens.sink_logits.to(logit.dtype)
+        return logit.logaddexp(sink), value * (logit - sink).sigmoid()[..., None]
 
     def codec(self, like: Tensor) -> Codec:
         statistics = self.statistics(like)

@@ -5,6 +5,7 @@ how far apart the partners are and in how many channels turn. Trying the family'
 """
 
 import functools
+import inspect
 from types import ModuleType
 from typing import TypeAlias
 
@@ -17,12 +18,43 @@ from .precision import upcast
 Rope: TypeAlias = tuple[Tensor, Tensor] | None
 
 
+@functools.cache
+def _takes_one_tensor(family: ModuleType) -> bool:
+    """Most families' function turns the queries and the keys together. Gemma 3n's and 4's takes one at a time."""
+    return list(inspect.signature(family.apply_rotary_pos_emb).parameters)[1] == "cos"
+
+
+def _apply_rope(family: ModuleType, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if _takes_one_tensor(family):
+        return family.apply_rotary_pos_emb(states, cos, sin)
+    return family.apply_rotary_pos_emb(states, states[:, :0], cos, sin)[0]
+
+
+@functools.cache
+def _takes_whole_heads(family: ModuleType, head_dim: int, rope_width: int) -> bool:
+    """Some families cut the part that turns off a head before they call their function."""
+    head, angles = torch.ones(1, 1, 1, head_dim, device="cpu"), torch.ones(1, 1, rope_width, device="cpu")
+    try:
+        _apply_rope(family, head, angles, angles)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _turned(family: ModuleType, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`states` [B, H, T, D], by the family's own function."""
+    head_dim, width = states.shape[-1], cos.shape[-1]
+    if width == head_dim or _takes_whole_heads(family, head_dim, width):
+        return _apply_rope(family, states, cos, sin)
+    return torch.cat([_turned(family, states[..., :width], cos, sin), states[..., width:]], -1)
+
+
 def turn_back(family: ModuleType, states: Tensor, rope: tuple[Tensor, Tensor]) -> Tensor:
     """`states` [B, H, T, D] as they were before RoPE, turned back by the function that turned them."""
     cos, sin = rope
     # YaRN and LongRoPE stretch as they turn.
     stretch = cos.square() + sin.square()
-    return family.apply_rotary_pos_emb(states, states[:, :0], cos / stretch, -sin / stretch)[0]
+    return _turned(family, states, cos / stretch, -sin / stretch)
 
 
 def leads_pair(head_dim: int, reach: int, device: torch.device | str) -> Tensor:
@@ -54,7 +86,7 @@ def rotation_table(family: ModuleType, rope: tuple[Tensor, Tensor], head_dim: in
     """[B or 1, T, 2, D // 2]: the cosine and the sine by which the family's RoPE turns each pair of each token."""
     cos, sin = rope
     probe = leads_pair(head_dim, reach, cos.device).to(cos.dtype).expand(len(cos), 1, cos.shape[1], head_dim)
-    turned = family.apply_rotary_pos_emb(probe, probe[:, :0], cos, sin)[0][:, 0]
+    turned = _turned(family, probe, cos, sin)[:, 0]
     table = _in_pairs(turned, reach).transpose(-3, -2).flatten(-2)
     return F.pad(table, (0, head_dim // 2 - table.shape[-1]))
 

@@ -95,7 +95,8 @@ def _attend(
         return softmax_attention(attention, query, key, value, attention_mask, **kwargs)[0]
 
     scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    return attend(Heads(query, key, value, softmax, family_of(attention), scaling, kwargs.get("softcap"))), None
+    heads = Heads(query, key, value, softmax, family_of(attention), scaling, kwargs.get("softcap"), kwargs.get("s_aux"))
+    return attend(heads), None
 
 
 # A process may hold several releases of this file, as remote code. Each model must reach the one that it was built by.

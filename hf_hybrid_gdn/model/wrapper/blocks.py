@@ -1,8 +1,10 @@
 """Wires the teacher's own blocks up to the hybrid's masks and GDN layers."""
 
+import dis
 import functools
-from collections.abc import Callable
+import inspect
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -10,28 +12,51 @@ from ..cache.layer_types import FULL, HYBRID, LINEAR
 from ..layers.hooks import Keywords, WiringHook
 from ..layers.mixer import Mixer
 from .attention import intercept
-from .masks import CONTINUES
+from .masks import CONTINUES, PADDING
+
+
+class _Parcel:
+    """Arguments for the attention of a block that passes on only those it knows. They travel as its mask."""
+
+    def __init__(self, arguments: Keywords) -> None:
+        self.arguments = arguments
+
+    def to(self, device: torch.device, **_: object) -> "_Parcel":
+        """Accelerate moves a block's arguments to its device."""
+        mask = self.arguments["attention_mask"]
+        return _Parcel(self.arguments | {"attention_mask": mask.to(device) if isinstance(mask, Tensor) else mask})
+
+
+def _unpacked(kwargs: Keywords) -> Keywords:
+    mask = kwargs.get("attention_mask")
+    return kwargs | mask.arguments if isinstance(mask, _Parcel) else dict(kwargs)
+
+
+@functools.cache
+def _passes_arguments_on(block_class: type[nn.Module]) -> bool:
+    """StableLM's and Nemotron's blocks take `**kwargs`, and never read them."""
+    return any(step.argval == "kwargs" for step in dis.get_instructions(inspect.unwrap(block_class.forward)))
 
 
 class MixerCall(nn.Module):
     """Stands at `self_attn`, where the block looks for its attention, and calls the `mixer` that it is handed."""
 
-    def forward(self, hidden_states: Tensor, *, mixer: Callable[..., Tensor], **kwargs: object) -> tuple[Tensor, None]:
-        return mixer(hidden_states, **kwargs), None
+    def forward(self, hidden_states: Tensor, **kwargs: object) -> tuple[Tensor, None]:
+        arguments = _unpacked(kwargs)
+        return arguments.pop("mixer")(hidden_states, **arguments), None
 
 
 class _BlockInputs(WiringHook):
     """Gives a block the mask for its type and, if it has one, its mixer."""
 
-    def __init__(self, layer_type: str) -> None:
-        self.mask_type = FULL if layer_type == HYBRID else layer_type
-        self.has_mixer = layer_type in (LINEAR, HYBRID)
+    def __init__(self, mask_type: str | None, has_mixer: bool, needs_parcel: bool = False) -> None:
+        self.mask_type, self.has_mixer, self.needs_parcel = mask_type, has_mixer, needs_parcel
 
     def __call__(self, block: nn.Module, args: tuple[Tensor, ...], kwargs: Keywords) -> tuple[tuple, Keywords]:
         kwargs = dict(kwargs)
         masks = kwargs.pop("masks", None)
         if masks is not None:
-            kwargs["attention_mask"] = masks[self.mask_type] if self.mask_type != LINEAR else None
+            kwargs["attention_mask"] = None if self.mask_type is None else masks[self.mask_type]
             if self.mask_type == FULL and CONTINUES in masks:
                 kwargs[CONTINUES] = True
         if self.has_mixer:
@@ -39,7 +64,15 @@ class _BlockInputs(WiringHook):
             kwargs["mixer"] = block.linear_attn
         else:
             kwargs.pop("layout", None)
+        if self.needs_parcel:
+            ours = {name: kwargs.pop(name) for name in ("mixer", "layout", CONTINUES) if name in kwargs}
+            kwargs["attention_mask"] = _Parcel(ours | {"attention_mask": kwargs.get("attention_mask")})
         return args, kwargs
+
+
+class _OpenParcel(WiringHook):
+    def __call__(self, attention: nn.Module, args: tuple[Tensor, ...], kwargs: Keywords) -> tuple[tuple, Keywords]:
+        return args, _unpacked(kwargs)
 
 
 class _MixerAsSoftmax(WiringHook):
@@ -59,10 +92,17 @@ class _MixerAsSoftmax(WiringHook):
 
 def wire_block(block: nn.Module, config: PreTrainedConfig, layer_idx: int, mixer_class: type[Mixer]) -> None:
     """Turn one of the teacher's blocks, in place, into what `config.layer_types` says."""
+    if layer_idx in config.recurrent_layers:
+        block.register_forward_pre_hook(_BlockInputs(PADDING, has_mixer=False), with_kwargs=True)
+        return
     layer_type, attention = config.layer_types[layer_idx], block.get_submodule("self_attn")
+    mask_type, has_mixer = {HYBRID: FULL, LINEAR: None}.get(layer_type, layer_type), layer_type in (LINEAR, HYBRID)
+    needs_parcel = not _passes_arguments_on(type(block))
     intercept(attention, config)
-    block.register_forward_pre_hook(_BlockInputs(layer_type), with_kwargs=True)
-    if layer_type not in (LINEAR, HYBRID):
+    block.register_forward_pre_hook(_BlockInputs(mask_type, has_mixer, needs_parcel), with_kwargs=True)
+    if needs_parcel:
+        attention.register_forward_pre_hook(_OpenParcel(), with_kwargs=True)
+    if not has_mixer:
         return
     block.linear_attn = mixer_class.for_attention(config, layer_idx, attention)
     if mixer_class.replaces_attention:

@@ -20,6 +20,8 @@ from ..ops.layout import TokenLayout, document_offsets, find_document_starts
 CONTINUES = "continues"
 REAL_LENGTH = "real_length"
 SEEN = "seen"
+# The padding mask, as a hybrid teacher's own recurrent layers take it.
+PADDING = "padding"
 # A mask for each type of layer, and perhaps the entries above.
 Masks: TypeAlias = dict[str, Any]
 _BUILDERS = {FULL: create_causal_mask, SLIDING: create_sliding_window_causal_mask}
@@ -85,6 +87,8 @@ def prepare_masks(
         starts = find_document_starts(embeds.shape[:2], position_ids, cu_seq_lens, real)
     if starts is not None and cache is not None and (cache.is_compileable or positions[0] > 0):
         raise ValueError("Packed documents cannot continue a filled or static cache. Call the model without `cache`.")
+    if starts is not None and config.recurrent_layers:
+        raise ValueError("The teacher's own recurrent layers would mix packed documents. Give each its own row.")
     offsets = None if starts is None else document_offsets(starts)
     if position_ids is None:
         position_ids = positions[None] if offsets is None else offsets
@@ -93,16 +97,16 @@ def prepare_masks(
         layout = TokenLayout(real_length=attention_mask.get(REAL_LENGTH), seen=attention_mask.get(SEEN))
         return attention_mask, layout, position_ids
     if isinstance(attention_mask, dict):
-        return attention_mask, TokenLayout.of(real, starts), position_ids
+        return attention_mask | {PADDING: real}, TokenLayout.of(real, starts), position_ids
     arguments: dict[str, object] = {"attention_mask": attention_mask, "cache": cache}
     if starts is not None and real is None:
         arguments = {"attention_mask": None, "cache": None, "position_ids": offsets}
     elif starts is not None:
         arguments["and_mask_function"] = packed_sequence_mask_function(starts.cumsum(1))
-    masks: Masks = {}
+    masks: Masks = {PADDING: real}
     if _continues_without_pads(config, embeds, attention_mask, cache):
         # A mask would have a row for each new token and a column for each cached one, and would rule flash out.
-        masks = {FULL: None, CONTINUES: True}
+        masks |= {FULL: None, CONTINUES: True}
     for kind, build in _BUILDERS.items():
         if kind in layer_types and kind not in masks:
             masks[kind] = build(config, embeds, **arguments)

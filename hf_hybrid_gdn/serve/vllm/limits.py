@@ -6,8 +6,8 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from vllm.config import ModelConfig, VllmConfig
 
 from ...model.checkpoint.files import optional_file
-from ...model.modeling_hybrid_gdn import mixer_class
 from ...model.ops.token_wise.settings import BLOCK
+from ..obstacles import vllm_obstacle
 from .page_plan import FEWEST_TOKENS
 from .teacher import hub_options, overrides
 
@@ -33,11 +33,8 @@ def check_student(model: ModelConfig) -> None:
         raise ValueError(
             "`window` can be changed only in a token-wise student. Convert its teacher again, without `keep`."
         )
-    if obstacle := mixer_class(config).vllm_obstacle:
-        raise ValueError(
-            f"vLLM cannot serve {model.model}: {obstacle}. Convert its teacher anew, with "
-            f"`hybrid-gdn convert {config.teacher_name_or_path or 'TEACHER'} FOLDER`, or use `hybrid-gdn serve`."
-        )
+    if obstacle := vllm_obstacle(config):
+        raise ValueError(f"vLLM cannot serve {model.model}: {obstacle}.")
     if optional_file(model.model, ADAPTER_CONFIG_NAME, hub_options(model)):
         raise ValueError(
             f"{model.model} holds an adapter beside the student, which vLLM would not apply. Move it to a folder of "

@@ -97,7 +97,7 @@ def test_a_newer_format_is_refused(tmp_path, model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_hidden_layers": 1, "layer_types": ["conv"]}, "linear_attention"),
+        ({"num_hidden_layers": 1, "layer_types": ["mamba"]}, "linear_attention"),
         ({"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}, "sliding_window"),
         ({"recurrence_backend": "fast"}, "chunked"),
         ({"teacher_config": None, "hidden_size": 64}, "teacher_config=LlamaConfig"),

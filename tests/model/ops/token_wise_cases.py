@@ -161,7 +161,7 @@ def through_pages(way, case, calls, dtype, device, page_tokens, drafts=0):
         tokens = case.tokens(int(lengths.sum()), dtype, number)
         output = getattr(engine, way)(tokens, seen, lengths)
         for row, own in enumerate(torch.arange(len(output)).split(lengths.tolist())):
-            accepted[row].append([x[own[: len(own) - rejected[row]]] for x in (output, *tokens)])
+            accepted[row].append([x[own[: len(own) - rejected[row]]] for x in (output, *tokens[:3])])
         seen = seen + lengths - rejected
     assert (engine.bytes[0] == 255).all()
 

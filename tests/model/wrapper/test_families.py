@@ -14,7 +14,12 @@ from tests import families, oracles, tiny
 
 pytestmark = pytest.mark.slow
 
-every_family = pytest.mark.parametrize("family", families.FAMILIES)
+# Window and head-wise students are no longer made, so only what sets a family apart for them is tried.
+FORMAT_2 = ["llama", "qwen2", "gemma2", "phi3", "smollm3", "glm4"]
+CASES = [(family, "tokens") for family in families.FAMILIES | families.TOKEN_WISE_ONLY]
+CASES += [(family, "pure") for family in families.FAMILIES]
+CASES += [(family, kind) for family in FORMAT_2 for kind in ("window", "heads")]
+every_family = pytest.mark.parametrize(("family", "kind"), CASES, indirect=["kind"])
 
 
 @functools.cache
@@ -38,7 +43,7 @@ def test_logits_equal_the_oracles(family, student):
 
 @every_family
 @torch.no_grad()
-def test_pieces_pads_and_packing_equal_plain_passes(student):
+def test_pieces_pads_and_packing_equal_plain_passes(family, student):
     ids = tiny.tokens(2, 30)
     expected = student(ids, use_cache=False).logits
     for cache in (DynamicCache(config=student.config), StaticCache(student.config, 40)):
@@ -48,8 +53,24 @@ def test_pieces_pads_and_packing_equal_plain_passes(student):
     positions = torch.arange(33).sub(3).clamp_min(0)[None]
     padded = student(torch.cat([ids[:, :3], ids], 1), (torch.arange(33) >= 3).expand(2, -1), positions)
     tiny.close(padded.logits[:, 3:], expected)
-    packed = student(ids.view(1, -1), position_ids=torch.arange(60)[None] % 30)
-    tiny.close(packed.logits.view_as(expected), expected)
+    packed = functools.partial(student, ids.view(1, -1), position_ids=torch.arange(60)[None] % 30)
+    if family in families.HYBRIDS:
+        with pytest.raises(ValueError, match="would mix packed documents"):
+            packed()
+    else:
+        tiny.close(packed().logits.view_as(expected), expected)
+
+
+@pytest.mark.parametrize("family", families.TOKEN_WISE_ONLY)
+@torch.no_grad()
+def test_the_memory_alone_loads_as_the_teacher_when_nothing_is_dropped(family, tmp_path):
+    teacher, ids = families.teacher(family), tiny.tokens(2, 30)
+    teacher.save_pretrained(tmp_path / "teacher")
+    families.student(tmp_path / "teacher", **tiny.STUDENTS["tokens"]).save_pretrained(
+        tmp_path / "out", memory_only=True
+    )
+    whole = AutoModelForCausalLM.from_pretrained(tmp_path / "out", keep_tokens=1, cache_bits=16)
+    tiny.close(whole(ids).logits, teacher(ids).logits)
 
 
 @every_family
@@ -72,7 +93,7 @@ def test_every_weight_gets_the_same_gradient_with_checkpointing(student):
     student.gradient_checkpointing_enable()
     tiny.close(gradients(), expected, 1e-5)
     # A hard choice of tokens has no slope in their scores.
-    trained = [name for name in expected if "linear_attn" in name and "token_score" not in name]
+    trained = [name for name in expected if student.config.is_new(name) and "token_score" not in name]
     assert all(expected[name].any() for name in trained)
 
 
@@ -80,7 +101,8 @@ def test_every_weight_gets_the_same_gradient_with_checkpointing(student):
 def test_lora_reaches_every_layer_and_the_merge_survives_saving(student, tmp_path):
     ids, plain = tiny.tokens(1, 20), student(tiny.tokens(1, 20)).logits
     adapted = get_peft_model(student, lora_config(r=2, mlp=True)).eval()
-    for block in student.model.layers:
+    for index in student.config.converted_layers + student.config.kept_layers:
+        block = student.model.layers[index]
         assert any("lora_B" in name for name, _ in block.named_parameters() if "_attn." in name)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:

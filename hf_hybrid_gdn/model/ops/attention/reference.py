@@ -27,6 +27,7 @@ class Heads:
         family: The file that defines the module.
         scaling: The factor on the scores.
         softcap: The bound on the scores, if the family has one.
+        sink_logits: [H], if the family's softmax has an entry with a learned logit and no value.
     """
 
     query: Tensor
@@ -36,6 +37,7 @@ class Heads:
     family: ModuleType
     scaling: float
     softcap: float | None = None
+    sink_logits: Tensor | None = None
 
 
 def soft_capped(scores: Tensor, cap: float | None) -> Tensor:
@@ -50,6 +52,15 @@ def attention_scores(heads: Heads, queries: slice | Tensor) -> Tensor:
     key = heads.key[:, :, keys].float().repeat_interleave(groups, 1)
     scores = soft_capped(heads.query[:, :, queries].float() * heads.scaling @ key.mT, heads.softcap)
     return scores.masked_fill(positions[queries, None] < positions[keys], -torch.inf)
+
+
+def attention_weights(heads: Heads, queries: slice | Tensor) -> Tensor:
+    """The softmax of `attention_scores`. With learned sinks it sums to less than 1."""
+    scores = attention_scores(heads, queries)
+    if heads.sink_logits is None:
+        return scores.softmax(-1)
+    total = scores.logsumexp(-1, keepdim=True).logaddexp(heads.sink_logits[:, None, None].float())
+    return (scores - total).exp()
 
 
 def undo_rope(heads: Heads, rope: Rope) -> Heads:
