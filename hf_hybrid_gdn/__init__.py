@@ -6,6 +6,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 AutoConfig.register(HybridGDNConfig.model_type, HybridGDNConfig, exist_ok=True)
 AutoModel.register(HybridGDNConfig, HybridGDNModel, exist_ok=True)
 AutoModelForCausalLM.register(HybridGDNConfig, HybridGDNForCausalLM, exist_ok=True)
+AutoModelForImageTextToText.register(HybridGDNConfig, HybridGDNForCausalLM, exist_ok=True)
 AutoModelForSequenceClassification.register(HybridGDNConfig, HybridGDNForSequenceClassification, exist_ok=True)
 AutoModelForTokenClassification.register(HybridGDNConfig, HybridGDNForTokenClassification, exist_ok=True)
 register_default_targets()

@@ -172,6 +172,7 @@ def plan(
         design.checkpoint,
         converted,
         readout=chosen.readout,
+        vision_language_config=design.teacher.vision_language_config,
         **method.config_fields(design.teacher, design.selection, {}),
     )
 

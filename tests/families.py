@@ -64,6 +64,7 @@ TOKEN_WISE_ONLY = HYBRIDS | {
     "gpt_oss": EXPERTS | ALTERNATING | {"num_local_experts": 4, "rope_parameters": YARN},
 }
 
+PICTURE = tiny.VOCAB - 1
 _TEXT = tiny.SHAPE | {"num_hidden_layers": 4}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -73,13 +74,25 @@ VISION_LANGUAGE = {
         "text_config": _TEXT | ALTERNATING,
         "vision_config": _VISION | {"image_size": 32},
         "mm_tokens_per_image": 4,
+        "image_token_index": PICTURE,
+    },
+    "idefics3": {
+        "text_config": _TEXT | {"model_type": "llama"},
+        "vision_config": _VISION | {"image_size": 32, "patch_size": 8},
+        "scale_factor": 2,
+        "image_token_id": PICTURE,
+        "pad_token_id": 0,
     },
     "mistral3": {
         "text_config": _TEXT | {"model_type": "mistral", "sliding_window": None},
         "vision_config": _VISION | {"model_type": "pixtral", "head_dim": 8},
     },
     "qwen2_5_vl": {"text_config": _TEXT | _MROPE, "vision_config": _QWEN_VISION},
-    "qwen3_vl": {"text_config": _TEXT | _MROPE, "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},
+    "qwen3_vl": {
+        "text_config": _TEXT | _MROPE,
+        "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "patch_size": 2},
+        "image_token_id": PICTURE,
+    },
 }
 
 

@@ -7,8 +7,9 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..model import HybridGDNConfig
-from ..teachers.loading import Source, parts_left_out, teacher_config
+from ..teachers.loading import Source, teacher_config
 from ..teachers.parity import wrappable_config
+from ..teachers.vision import parts_left_out, vision_language_config
 from .options import Options
 from .recipe import Recipe
 from .select.selection import Selection
@@ -19,7 +20,10 @@ _ALIGNED_INITS = ("taylor", "align_only")
 
 @dataclass(frozen=True)
 class Design:
-    """`checkpoint` is the teacher's own configuration, and `teacher` that of our wrapper with nothing converted."""
+    """`checkpoint` is the teacher's own configuration, and `teacher` that of our wrapper with nothing converted.
+
+    That wrapper has a vision-language teacher's other parts if the student will. Otherwise they are `left_out`.
+    """
 
     checkpoint: PreTrainedConfig
     teacher: HybridGDNConfig
@@ -31,7 +35,8 @@ class Design:
 def design_for(source: Source, options: Options, device_type: str) -> Design:
     """Refuses a teacher that cannot be converted, and options that do not suit it."""
     checkpoint = teacher_config(source, **options.hub)
-    teacher = wrappable_config(checkpoint)
+    vision = vision_language_config(checkpoint) if options.method.takes_pictures else None
+    teacher = wrappable_config(checkpoint, vision)
     selection = options.method.plan_selection(teacher)
 
     recipe = options.recipe
@@ -41,4 +46,5 @@ def design_for(source: Source, options: Options, device_type: str) -> Design:
         recipe = options.method.named_recipe(recipe, device_type).as_named_for(parameters)
     if options.init not in _ALIGNED_INITS or not recipe.steps:
         recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
-    return Design(checkpoint, teacher, selection, options.method.fitted_recipe(recipe), parts_left_out(checkpoint))
+    left_out = parts_left_out(checkpoint) if vision is None else []
+    return Design(checkpoint, teacher, selection, options.method.fitted_recipe(recipe), left_out)

@@ -19,7 +19,7 @@ from ..utils.templates import Tokenizer
 from .recipe import Recipe
 
 # Random streams beside the layers' own, which are 0 and up.
-RELAXATION, SURVEY, TEXT, PLANTING, PROBES, POLISH = range(-6, 0)
+PICTURES, RELAXATION, SURVEY, TEXT, PLANTING, PROBES, POLISH = range(-7, 0)
 _LESS_MEMORY = {
     "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
     "survey": "The whole teacher must be on the device. Lower the recipe's `sequence_length` or `ranking_steps`.",

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.overlap import fingerprint
 from ..data.sources import TextSource
@@ -21,6 +21,7 @@ from ..teachers.loading import Source, is_finite, load_teacher
 from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity
 from ..teachers.side_inputs import open_teacher
+from ..teachers.vision import find_processor
 from ..teachers.wrapping import assemble, hybrid_config, placed
 from ..training.ranks import Ranks, join, launched_together
 from ..training.stepping import conversion_state, seeded
@@ -34,7 +35,7 @@ from .job import TEXT, Job, Stopwatch
 from .layerwise import ConvertedLayer
 from .methods.base import Method
 from .options import Options
-from .stages import align_stage, alignment_is_final, polish_stage, sample_stage
+from .stages import align_stage, alignment_is_final, picture_stage, polish_stage, sample_stage
 from .text.calibration import Calibration, read_calibration
 
 _NOTHING_CONVERTED = (
@@ -57,6 +58,18 @@ def _tokenizer(options: Options, config: HybridGDNConfig) -> Tokenizer | None:
     if isinstance(options.tokenizer, str | os.PathLike):
         return load_tokenizer(options.tokenizer, token=options.token)
     return options.tokenizer or find_tokenizer(config.teacher_name_or_path, **options.hub)
+
+
+def _processor(options: Options, config: HybridGDNConfig) -> ProcessorMixin | None:
+    if config.vision_language_config is None:
+        return None
+    processor = find_processor(config.teacher_name_or_path, **options.hub)
+    if processor is None:
+        warnings.warn(
+            "The teacher has no processor, so the student is calibrated without pictures. Save one beside the teacher.",
+            stacklevel=4,
+        )
+    return processor
 
 
 def _given_text(options: Options, design: Design, tokenizer: Tokenizer | None) -> Calibration | None:
@@ -136,17 +149,19 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
     with watch.stage("total"), conversion_state(device):
         with watch.stage("loading"):
             tokenizer = _tokenizer(options, design.teacher)
+            processor = _processor(options, design.teacher)
             given = ranks.broadcast(_given_text(options, design, tokenizer))
             model = load_teacher(source, **options.hub)
             origin = teacher_origin(source, options.hub) | ({"left_out": design.left_out} if design.left_out else {})
         with watch.stage("parity"):
             without_rope = check_parity(model)
 
-        teacher = open_teacher(model, device)
+        teacher = open_teacher(model, device, vision=design.teacher.vision_language_config)
         configure = functools.partial(
             hybrid_config,
             teacher.source_config,
             readout=options.readout,
+            vision_language_config=design.teacher.vision_language_config,
             layers_without_rope=without_rope or None,
         )
         job = Job(
@@ -174,6 +189,9 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
                 with watch.stage("sampling"):
                     text = sample_stage(job, method)
             report["calibration"] = _text_report(text, given is not None)
+            if processor is not None:
+                with watch.stage("sampling"):
+                    text, report["calibration"]["picture_tokens"] = picture_stage(job, text, processor)
 
             with watch.stage("survey"):
                 job = dataclasses.replace(job, survey=method.survey(job, text))
@@ -212,6 +230,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
 
     student.generation_config = copy.deepcopy(model.generation_config)
     student.teacher_tokenizer = tokenizer
+    student.teacher_processor = processor
     student.conversion_report = report | {
         "selection": dataclasses.asdict(selection),
         "device": device_name(device),

@@ -43,7 +43,8 @@ class Sizes:
 
     @classmethod
     def of_teacher(cls, student_config: HybridGDNConfig, dtype: torch.dtype) -> "Sizes":
-        return cls.of(hybrid_config(student_config.teacher_config), dtype)
+        vision = student_config.vision_language_config
+        return cls.of(hybrid_config(student_config.teacher_config, vision_language_config=vision), dtype)
 
 
 def break_even(student: Sizes, teacher: Sizes, with_weights: bool = True) -> int | None:

@@ -1,9 +1,11 @@
 """The stages of a conversion: which rank computes each, and what the workspace keeps of it."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
 import torch
+from transformers import ProcessorMixin
 
 from ..data.repeats import span_alphabets
 from ..model.checkpoint.files import Report
@@ -11,10 +13,11 @@ from ..model.layers.mixer import Mixer
 from ..teachers.wrapping import placed
 from ..training.workspace import Result
 from .align.polish import polish, polish_plan
-from .job import PLANTING, POLISH, RELAXATION, TEXT, Job
+from .job import PICTURES, PLANTING, POLISH, RELAXATION, TEXT, Job
 from .layerwise import ConvertedLayer, convert_layers
 from .methods.base import Method
 from .text.calibration import Calibration
+from .text.picture_rows import WithPictures, with_picture_chats
 
 
 def sample_stage(job: Job, method: Method) -> Calibration:
@@ -28,6 +31,20 @@ def sample_stage(job: Job, method: Method) -> Calibration:
     tensors, held_out = job.workspace.once("text", compute, job.ranks)
     alphabets = span_alphabets(tensors["ids"], job.teacher.config.vocab_size, job.tokenizer)
     return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets, tensors.get("short"))
+
+
+def picture_stage(job: Job, text: Calibration, processor: ProcessorMixin) -> tuple[Calibration, int]:
+    """The text with chats about pictures in it, and the count of those pictures' tokens, which the teacher is given."""
+
+    def compute() -> Result:
+        model = job.teacher.place(job.teacher.model)
+        ids, table = with_picture_chats(model, processor, text, job.recipe, job.random(PICTURES), job.progress)
+        return Result({"ids": ids, "table": table})
+
+    tensors = job.workspace.once("pictures", compute, job.ranks).tensors
+    model = job.teacher.model
+    model.set_input_embeddings(WithPictures(model.get_input_embeddings(), tensors["table"]))
+    return dataclasses.replace(text, ids=tensors["ids"]), len(tensors["table"])
 
 
 def alignment_is_final(job: Job, method: Method, text: Calibration, converted: int) -> bool:

@@ -24,7 +24,7 @@ from .options import check_cache_bits, check_choice, check_keep_tokens, check_wi
 
 READOUTS = ("plain", "orthogonal")
 # Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
-_NOT_INHERITED = ("_name_or_path", "architectures", "auto_map", "dtype", "quantization_config", "transformers_version")
+NOT_INHERITED = ("_name_or_path", "architectures", "auto_map", "dtype", "quantization_config", "transformers_version")
 Value = TypeVar("Value")
 
 
@@ -62,6 +62,7 @@ class HybridGDNConfig(PreTrainedConfig):
 
     Args:
         teacher_config: The configuration of the teacher's text model. It is copied.
+        vision_language_config: If the student takes pictures, the rest of its teacher's configuration, as saved.
         layer_types: Per layer, `"full_attention"`, `"sliding_attention"` or `"linear_attention"` (GDN). A hybrid
             teacher's own recurrent layers keep their type. By default every fourth from layer 0 is full attention.
         share_logits: For a token-wise student, each layer's logits, one for each key-value head, or none for a layer
@@ -94,6 +95,7 @@ class HybridGDNConfig(PreTrainedConfig):
 
     # Not `text_config`: under that name, Transformers' caches would follow the teacher's `layer_types`.
     teacher_config: Any = None
+    vision_language_config: dict[str, Any] | None = None
     layer_types: list[str] = dataclasses.field(default_factory=list)
     share_logits: list[list[float | int]] | None = None
     keep_tokens: float | int | None = None
@@ -155,7 +157,7 @@ class HybridGDNConfig(PreTrainedConfig):
         shared = {name: kwargs.pop(name) for name in (*_SHARED, "rope_theta", "rope_scaling") if name in kwargs}
         is_saved = isinstance(self.teacher_config, dict)
         fields = (self.teacher_config if is_saved else self.teacher_config.to_dict()) | shared
-        inherited = {name: copy.deepcopy(value) for name, value in fields.items() if name not in _NOT_INHERITED}
+        inherited = {name: copy.deepcopy(value) for name, value in fields.items() if name not in NOT_INHERITED}
         self.teacher_config = AutoConfig.for_model(**inherited)
 
         if not self.layer_types:
@@ -232,6 +234,8 @@ class HybridGDNConfig(PreTrainedConfig):
     def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: object) -> None:
         """As in Transformers, with the model's code."""
         self.auto_map = dict(AUTO_MAP)
+        if self.vision_language_config is not None:
+            self.auto_map["AutoModelForImageTextToText"] = AUTO_MAP["AutoModelForCausalLM"]
         # Remote code is flat already, and Transformers copies it.
         if not self.is_remote_code():
             write_remote_code(Path(save_directory))
@@ -240,7 +244,7 @@ class HybridGDNConfig(PreTrainedConfig):
     def to_dict(self) -> Report:
         """Each field stands once: the shared ones at the top, where tools look for them, and the rest nested."""
         fields = super().to_dict()
-        nested = {name: value for name, value in fields["teacher_config"].items() if name not in _NOT_INHERITED}
+        nested = {name: value for name, value in fields["teacher_config"].items() if name not in NOT_INHERITED}
         shared = {name: nested.pop(name) for name in _SHARED if name in nested}
         # It belongs to a process and its hardware, and changes no result.
         del fields["recurrence_backend"]

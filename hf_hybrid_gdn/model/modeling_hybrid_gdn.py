@@ -1,5 +1,6 @@
 """The teacher's own decoder, with Gated DeltaNet in place of attention where `config.layer_types` says so."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers import initialization as init
 from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
@@ -25,6 +27,7 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 
+from .cache.layer_types import LINEAR
 from .cache.memory import fit_cache, note_call
 from .cache.sizes import attention_bytes, recurrent_bytes
 from .checkpoint.atomic import staged
@@ -43,6 +46,7 @@ from .ops.attention.reference import soft_capped
 from .wrapper.blocks import wire_block
 from .wrapper.masks import Masks, flash_boundaries, positions_after_pads, prepare_masks
 from .wrapper.norms import use_fast_norms
+from .wrapper.vision import VISION_PREFIX, Vision, has_media, holds_media
 
 _PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
@@ -79,6 +83,8 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         "state_bias",
         "statistics",
     ]
+    # The decoder alone and the classifiers take text.
+    _keys_to_ignore_on_load_unexpected = [f"^{VISION_PREFIX}"]
     _supports_flash_attn = True
     _supports_sdpa = True
     _can_compile_fullgraph = True
@@ -205,9 +211,14 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
             fit_cache(cache, self.config, self.mixer_class.cache_layer)
         if position_ids is None and self.mixer_class.rounds_rotated_keys and kwargs.get("cu_seq_lens_q") is None:
             position_ids = positions_after_pads(attention_mask, inputs_embeds, cache)
+        padding_mask, pictures = kwargs.pop("padding_mask", None), kwargs.pop("pictures", None)
+        if isinstance(attention_mask, dict) and isinstance(padding_mask, Tensor):
+            attention_mask = attention_mask | {LINEAR: padding_mask}
         masks, layout, position_ids = prepare_masks(
             self.config, inputs_embeds, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache
         )
+        if pictures is not None:
+            layout = dataclasses.replace(layout, pictures=pictures)
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
             fit_cache(cache, self.config, self.mixer_class.cache_layer)
@@ -236,6 +247,7 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
     Attributes:
         conversion_report: What `from_teacher` measured, or None. Saved and loaded with the weights.
         teacher_tokenizer: The tokenizer that `from_teacher` found, or None. Saved with the weights.
+        teacher_processor: The same for a vision-language teacher's processor.
 
     Example:
         >>> student = HybridGDNForCausalLM.from_pretrained("student")
@@ -249,8 +261,10 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         super().__init__(config)
         self.model = HybridGDNModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.vision = None if config.vision_language_config is None else Vision(config)
         self.conversion_report: Report | None = None
         self.teacher_tokenizer: PreTrainedTokenizerBase | None = None
+        self.teacher_processor: ProcessorMixin | None = None
         self.post_init()
 
     @classmethod
@@ -391,6 +405,8 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             save_memory(self, folder, teacher_digest)
         else:  # an earlier memory in this folder would be loaded in place of these weights
             (folder / MEMORY_NAME).unlink(missing_ok=True)
+        if self.teacher_processor is not None:
+            self.teacher_processor.save_pretrained(folder)
         if self.teacher_tokenizer is not None:
             self.teacher_tokenizer.save_pretrained(folder)
         self.save_report(folder)
@@ -410,6 +426,22 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         if memory_only:
             raise ImportError("Pushing with `memory_only` needs the hf-hybrid-gdn package: install it first.")
         return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
+
+    def generate(self, *args: object, **kwargs: Any) -> Any:
+        """As in Transformers. Prompts with pictures go through the teacher's own class."""
+        if self._is_about_media(kwargs, kwargs.get("cache")):
+            return self._seeing().generate(*args, **kwargs)
+        if self.vision is not None:  # its processor marks the tokens of pictures even where there are none
+            kwargs = {name: value for name, value in kwargs.items() if not name.endswith("token_type_ids")}
+        return super().generate(*args, **kwargs)
+
+    def _is_about_media(self, inputs: dict[str, Any], cache: Cache | None) -> bool:
+        return has_media(inputs) or (self.vision is not None and holds_media(cache))
+
+    def _seeing(self) -> PreTrainedModel:
+        if self.vision is None:
+            raise ValueError("This student takes text alone. Convert a vision-language teacher, without `keep`.")
+        return self.vision.around(self)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """The logits for the decoder's last hidden states, scaled and capped as the teacher's are."""
@@ -431,6 +463,10 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
     ) -> CausalLMOutputWithPast | MoeCausalLMOutputWithPast:
         # `can_return_tuple` would take this, but Accelerate strips the decorators along with its mixed precision.
         kwargs.pop("return_dict", None)
+        if self._is_about_media(kwargs, cache):
+            inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+            inputs |= {"inputs_embeds": inputs_embeds, "labels": labels}
+            return self._seeing()(**inputs, cache=cache, use_cache=use_cache, logits_to_keep=logits_to_keep, **kwargs)
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,

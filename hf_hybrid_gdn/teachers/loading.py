@@ -1,7 +1,6 @@
 """Finds a teacher's configuration, weights and tokenizer, and refuses what is not a whole causal language model."""
 
 import os
-import warnings
 from typing import TypeAlias
 
 import torch
@@ -60,21 +59,6 @@ def teacher_config(teacher: Source, **hub: object) -> PreTrainedConfig:
     if config.is_encoder_decoder or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or sees_images(config)):
         raise refusal(config.model_type, "it is not a decoder-only language model")
     return config
-
-
-def parts_left_out(config: PreTrainedConfig) -> list[str]:
-    """What a checkpoint holds beside its text model, such as "vision", with a warning if there is anything."""
-    text_config = config.get_text_config()
-    if text_config is config:
-        return []
-    others = [name for name in config.sub_configs if getattr(config, name) not in (None, text_config)]
-    parts = [name.removesuffix("_config") for name in others]
-    warnings.warn(
-        f"Only the text model of this {config.model_type} checkpoint is converted. The rest ({', '.join(parts)}) is "
-        "left out, so the student takes text alone.",
-        stacklevel=5,
-    )
-    return parts
 
 
 def load_language_model(

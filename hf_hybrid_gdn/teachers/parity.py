@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +48,7 @@ def _attention_obstacle(attention: nn.Module) -> str | None:
     return None
 
 
-def wrappable_config(checkpoint: PreTrainedConfig) -> HybridGDNConfig:
+def wrappable_config(checkpoint: PreTrainedConfig, vision: dict[str, Any] | None = None) -> HybridGDNConfig:
     """The wrapper's configuration. What can be refused without reading the weights is refused here."""
     model_type, text_config = checkpoint.model_type, checkpoint.get_text_config()
     if type(text_config) not in MODEL_MAPPING:
@@ -71,7 +72,7 @@ def wrappable_config(checkpoint: PreTrainedConfig) -> HybridGDNConfig:
         )
     with _refusing(model_type, "its decoder cannot be wrapped"), torch.device("meta"):
         output_projection(attentions[0])
-        config = hybrid_config(checkpoint)
+        config = hybrid_config(checkpoint, vision_language_config=vision)
         HybridGDNForCausalLM(config).model.cache_bytes(1, torch.float32)
     return config
 

@@ -172,6 +172,9 @@ class SideInputTeacher(Teacher):
         return Head(_Exit(shell, self.channels), self.place(self.model.lm_head), self.config)
 
 
-def open_teacher(model: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> Teacher:
-    has_side_inputs = hasattr(model.config.get_text_config(), "kv_sharing_modes")
-    return (SideInputTeacher if has_side_inputs else Teacher)(model, device, dtype)
+def open_teacher(
+    model: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None, vision: Keywords | None = None
+) -> Teacher:
+    if hasattr(model.config.get_text_config(), "kv_sharing_modes"):
+        return SideInputTeacher(model, device, dtype)
+    return Teacher(model, device, dtype, vision)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ..model import HybridGDNConfig
 from ..model.cache.layer_types import SLIDING
-from ..model.checkpoint.memory_only import text_weights
+from ..model.checkpoint.memory_only import inherited_weights
 from ..model.layers.hooks import Keywords
 from ..model.modeling_hybrid_gdn import scale_logits
 from ..model.ops.attention.reference import Heads
@@ -138,18 +138,24 @@ class Teacher:
         model: The teacher in our wrapper with nothing converted. It shares the caller's tensors, where they are.
         config: That model's configuration.
         source_config: The checkpoint's own configuration.
-        weights: The text model's tensors.
+        weights: The tensors that the student inherits. With `vision`, its `vision_language_config`, those are all.
         convertible: The layers that a conversion chooses among.
         dtype: The precision of the parts on the device. By default bf16 where that is fast, and otherwise fp32.
     """
 
-    def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        vision: Keywords | None = None,
+    ) -> None:
         self.source_config = copy.deepcopy(model.config)
         # A fine-tuned head may have parted from the embedding that the configuration still ties it to.
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         self.source_config.get_text_config().tie_word_embeddings = tied
-        self.weights = text_weights(model)
-        self.config = hybrid_config(self.source_config)
+        self.config = hybrid_config(self.source_config, vision_language_config=vision)
+        self.weights = inherited_weights(model, self.config)
         self.model = assemble(self.config, self.weights, {})
         self.model.generation_config = model.generation_config
         self.convertible = full_attention_layers(self.config)

@@ -43,6 +43,13 @@ def hybrid_config(
     )
 
 
+def _owner(model: PreTrainedModel, path: str) -> PreTrainedModel:
+    """The innermost model that is, or holds, the module at `path`."""
+    while not isinstance(module := model.get_submodule(path), PreTrainedModel):
+        path = path.rpartition(".")[0]
+    return module
+
+
 def _start_what_is_missing(model: PreTrainedModel, given: Collection[str]) -> None:
     """Give values to the tensors that no checkpoint holds: RoPE's frequencies, and whatever a subclass adds."""
     for path, module in model.named_modules():
@@ -52,7 +59,7 @@ def _start_what_is_missing(model: PreTrainedModel, given: Collection[str]) -> No
             empty = torch.empty_like(tensor, device="cpu")
             setattr(module, name, nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty)
         if missing:
-            (model.model if path.split(".")[0] == "model" else model)._init_weights(module)
+            _owner(model, path)._init_weights(module)
 
 
 def assemble(

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate, export
+from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, export
 from hf_hybrid_gdn.convert import pipeline
 from hf_hybrid_gdn.convert.start.projections import folded_projections
 from hf_hybrid_gdn.model.wrapper.norms import RMSNorm
@@ -75,19 +75,6 @@ def test_a_teacher_whose_layers_all_slide_converts_only_if_no_text_fills_its_win
     with pytest.raises(ValueError, match="slide over 9 tokens"):
         convert(families.teacher("phi3", sliding_window=9))
     assert convert(families.teacher("phi3", sliding_window=1024), keep=0, init="copy").config.kept_layers == []
-
-
-@pytest.mark.parametrize("family", families.VISION_LANGUAGE)
-def test_a_vision_language_checkpoint_converts_its_text_model(family, window, tmp_path):
-    teacher, ids = families.teacher(family), tiny.tokens(1, 9)
-    teacher.save_pretrained(tmp_path / "teacher")
-    with pytest.warns(UserWarning, match=r"\(vision\) is left out"):
-        student = convert(tmp_path / "teacher", keep=0.25 if window else 1.0, window=window, init="taylor_only")
-    student.save_pretrained(tmp_path / "student")
-    student = AutoModelForCausalLM.from_pretrained(tmp_path / "student")
-    tiny.close(student(ids).logits, teacher(input_ids=ids).logits)
-    assert "takes text alone" in (tmp_path / "student/README.md").read_text()
-    assert evaluate(student, tmp_path / "teacher", ids, trials=0, lengths=[]).kl < 1e-6
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma3_text", "olmo2", "phi3", "glm4"])

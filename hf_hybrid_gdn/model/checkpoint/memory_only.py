@@ -19,6 +19,7 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file, extract_commit_hash
 
+from ..wrapper.vision import vision_weights
 from .atomic import staged
 from .files import HubOptions
 
@@ -37,10 +38,11 @@ def load_stock_model(name: str | os.PathLike, hub: HubOptions, **options: object
     return loader.from_pretrained(name, use_safetensors=True, **hub, **options)
 
 
-def text_weights(teacher: PreTrainedModel) -> dict[str, Tensor]:
-    """The tensors of a teacher's text model, under the names that they have in a student."""
+def inherited_weights(teacher: PreTrainedModel, student: PreTrainedConfig) -> dict[str, Tensor]:
+    """The tensors that such a student has from its teacher, under the names that they have in it."""
     weights = teacher.get_decoder().state_dict(prefix="model.")
-    return weights | teacher.get_output_embeddings().state_dict(prefix="lm_head.")
+    weights |= teacher.get_output_embeddings().state_dict(prefix="lm_head.")
+    return weights if student.vision_language_config is None else weights | vision_weights(teacher)
 
 
 def _digest(weights: Mapping[str, Tensor]) -> str:
@@ -62,7 +64,7 @@ def _teacher_weights(config: PreTrainedConfig, hub: HubOptions) -> dict[str, Ten
             f"This student is only a memory on top of its teacher, {name}, which cannot be loaded: {error} "
             "If it has moved, pass teacher_name_or_path=..."
         ) from error
-    return text_weights(teacher)
+    return inherited_weights(teacher, config)
 
 
 def check_memory_only(model: PreTrainedModel, folder: Path, token: str | bool | None = None) -> str:

@@ -14,6 +14,7 @@ from ..ops.layout import TokenLayout, take
 from ..ops.rotation import Rope, pair_reach, rotation_table
 from ..ops.token_wise.arguments import FlatTokens
 from ..ops.token_wise.cpu_prompt import attend_by_blocks
+from ..ops.token_wise.extra_entry import extra_entry
 from ..ops.token_wise.paging import Lender
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, remember
@@ -91,9 +92,9 @@ class TokenWiseMixer(TokenWiseWeights):
     def tokens(self, heads: Heads, rope: Rope, settings: Settings, layout: TokenLayout | None = None) -> Tokens:
         """[B, T, ...], in the precision of the values."""
         query, key, value = (x.transpose(1, 2).to(heads.value.dtype) for x in (heads.query, heads.key, heads.value))
-        rotations = self.rotations(heads, rope, settings, layout or TokenLayout())
-        sink_logits = None if heads.sink_logits is None else heads.sink_logits.expand(query.shape[:3])
-        return Tokens(query, torch.stack([key, value], 3), rotations, sink_logits)
+        layout = layout or TokenLayout()
+        rotations = self.rotations(heads, rope, settings, layout)
+        return Tokens(query, torch.stack([key, value], 3), rotations, extra_entry(heads, layout.pictures))
 
     def _suits_cpu_forms(self, like: Tensor, settings: Settings) -> bool:
         is_allowed = self.config.recurrence_backend != "reference" and not torch.is_grad_enabled()
@@ -117,7 +118,7 @@ class TokenWiseMixer(TokenWiseWeights):
         self, tokens: Tokens, starts: Tensor, pools: Pools, spans: Spans, settings: Settings, output: Tensor | None
     ) -> None:
         """Take the documents that begin at `starts` among `tokens` [N, ...] a piece at a time, and fill `output`."""
-        if may_use_kernels(self, tokens.entries):
+        if tokens.extra is None and may_use_kernels(self, tokens.entries):
             self.last_backend = "triton"
             fused_documents(plain_weights(self, settings), tokens, starts, pools, spans, settings, output)
             return
@@ -180,7 +181,7 @@ class TokenWiseMixer(TokenWiseWeights):
         self, tokens: Tokens, layout: TokenLayout, layer: TokenWiseCacheLayer, settings: Settings
     ) -> Tensor | None:
         pools, length = layer.open(settings, tokens.entries), tokens.entries.shape[1]
-        tokens = tokens.map(lambda x: x.to(pools.window.dtype))
+        tokens = tokens.map(lambda x: x.to(pools.window.dtype))._replace(extra=tokens.extra)
         if layer.record_past and layout.starts is not None:
             raise ValueError("A cache that records its past cannot take packed documents. Give each its own row.")
 
@@ -198,7 +199,9 @@ class TokenWiseMixer(TokenWiseWeights):
         # The answer comes from a copy. The pools themselves take only the tokens that can no longer be taken back.
         trial, seen = pools.map(Tensor.clone), list(layer.seen)
         real = torch.ones(tokens.entries.shape[:2], dtype=torch.bool, device=tokens.entries.device)
-        drafts = Drafts(tokens._replace(query=None), real if layout.real is None else layout.pads_back(layout.real))
+        drafts = Drafts(
+            tokens._replace(query=None, extra=None), real if layout.real is None else layout.pads_back(layout.real)
+        )
         if earlier is not None:
             settle(earlier, trial, seen)
             drafts = earlier.followed_by(drafts)
@@ -246,12 +249,13 @@ class TokenWiseMixer(TokenWiseWeights):
         self.last_backend = "reference"
         with torch.autocast(x.device.type, enabled=False):
             layer = None if cache is None else cache.layers[self.layer_idx]
-            if layer is not None and layer.is_settled and layout.real is None and layout.starts is None:
+            is_plain = layout.real is None and layout.starts is None and layout.pictures is None
+            if layer is not None and layer.is_settled and is_plain:
                 if may_use_kernels(self, heads.value):
                     return self._in_place(heads, rope, layout, layer, settings)
                 if (output := self._step_on_cpu(heads, rope, layout, layer, settings)) is not None:
                     return output
-            tokens = self.tokens(heads, rope, settings)
+            tokens = self.tokens(heads, rope, settings, TokenLayout(pictures=layout.pictures))
             if layer is None:
                 output = self._batch(tokens, layout, None, [], settings)
             else:

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from ..ops.orthogonal_read.reference import faded, newton_schulz
 from ..ops.precision import upcast
 from ..ops.rotation import unrotated
+from ..ops.token_wise.extra_entry import merged
 from ..ops.token_wise.pools import Tokens
 from ..ops.token_wise.reference import block_scores, choose
 from ..ops.token_wise.rounding import Codec
@@ -102,11 +103,10 @@ class TokenWiseWeights(Mixer):
         value = self.state_value(read, gate).unflatten(2, (self.heads, -1))
         value = value * statistics["entry_deviation"][:, 1, None] + statistics["entry_mean"][:, 1, None]
         value = value.flatten(2, 3)
-        if tokens.sink_logits is None:
+        if tokens.extra is None:
             return logit, value
-        # A learned sink is one more entry, whose value is zero. It and the state join the softmax as one.
-        sink = tokens.sink_logits.to(logit.dtype)
-        return logit.logaddexp(sink), value * (logit - sink).sigmoid()[..., None]
+        entry = merged(torch.cat([logit[..., None], value], -1), tokens.extra.to(value.dtype))
+        return entry[..., 0], entry[..., 1:]
 
     def codec(self, like: Tensor) -> Codec:
         statistics = self.statistics(like)

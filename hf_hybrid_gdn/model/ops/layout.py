@@ -58,6 +58,8 @@ class TokenLayout:
         starts: [B, T], true where a packed document follows another one.
         real_length: [B], in place of those three, for rows that end in pads. Only kernels heed it.
         seen: [B], how many tokens each row has had, for a CUDA graph, which cannot ask the host.
+        pictures: [B, T], before the move: the number of each token's picture, or -1, if a picture's tokens all see
+            each other.
     """
 
     order: Tensor | None = None
@@ -65,6 +67,7 @@ class TokenLayout:
     starts: Tensor | None = None
     real_length: Tensor | None = None
     seen: Tensor | None = None
+    pictures: Tensor | None = None
 
     @classmethod
     def of(cls, real: Tensor | None, starts: Tensor | None) -> "TokenLayout":
@@ -74,7 +77,7 @@ class TokenLayout:
         return cls(order, take(real, order), None if starts is None else take(starts, order))
 
     def to(self, device: torch.device) -> "TokenLayout":
-        tensors = self.order, self.real, self.starts, self.real_length, self.seen
+        tensors = self.order, self.real, self.starts, self.real_length, self.seen, self.pictures
         if all(x is None or x.device == device for x in tensors):
             return self
         return TokenLayout(*(None if x is None else x.to(device) for x in tensors))

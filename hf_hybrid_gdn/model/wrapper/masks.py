@@ -57,6 +57,13 @@ def positions_after_pads(mask: Tensor | Masks | None, embeds: Tensor, cache: Cac
     return (torch.arange(seen, seen + embeds.shape[1], device=embeds.device) - leading_pads).clamp_min(0)
 
 
+def _text_positions(position_ids: Tensor | None) -> Tensor | None:
+    """Qwen-VL gives three axes, along which a picture's positions repeat, and perhaps the plain count before them."""
+    if position_ids is None or position_ids.ndim == 2:
+        return position_ids
+    return position_ids[0] if len(position_ids) == 4 else None
+
+
 def prepare_masks(
     config: PreTrainedConfig,
     embeds: Tensor,
@@ -84,7 +91,7 @@ def prepare_masks(
 
     starts = None
     if not custom and not isinstance(attention_mask, dict) and (cache is None or not is_tracing(embeds)):
-        starts = find_document_starts(embeds.shape[:2], position_ids, cu_seq_lens, real)
+        starts = find_document_starts(embeds.shape[:2], _text_positions(position_ids), cu_seq_lens, real)
     if starts is not None and cache is not None and (cache.is_compileable or positions[0] > 0):
         raise ValueError("Packed documents cannot continue a filled or static cache. Call the model without `cache`.")
     if starts is not None and config.recurrent_layers:

@@ -17,6 +17,7 @@ from vllm.model_executor.models.transformers import TransformersForCausalLM, Tra
 from ...model import HybridGDNConfig
 from ...model.cache.layer_types import LINEAR, SLIDING
 from ...model.layers.gated_delta_net import GatedDeltaNet
+from ...model.wrapper.vision import VISION_PREFIX
 from .caches import cache_groups, open_bytes, page_plan
 from .operation import MIX_OPERATION
 from .placement import convert_layers
@@ -129,4 +130,5 @@ class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         if self.secondary_weights:
             weights = of_text_model(weights, dict(self.model.named_children()))
-        return super().load_weights(self._own_shards(weights))
+        of_text = ((name, tensor) for name, tensor in weights if not name.startswith(VISION_PREFIX))
+        return super().load_weights(self._own_shards(of_text))

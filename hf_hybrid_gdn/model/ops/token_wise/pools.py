@@ -19,13 +19,13 @@ class Tokens(NamedTuple):
         query: [..., H, D], rotated. None for tokens that are only to be remembered.
         entries: [..., KV, 2, D], each head's rotated key and its value.
         rotations: [..., 2, D // 2], as `rotation_table` gives.
-        sink_logits: [..., H], for a teacher with learned sinks.
+        extra: [..., H, 1 + D], as `extra_entry` gives. The kernels take none.
     """
 
     query: Tensor | None
     entries: Tensor
     rotations: Tensor
-    sink_logits: Tensor | None = None
+    extra: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
         return Tokens._make(None if part is None else change(part) for part in self)
