@@ -13,32 +13,13 @@ from pathlib import Path
 import torch
 import transformers
 from rows import append_row
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
+from hf_hybrid_gdn.teachers.miniature import miniature
 from hf_hybrid_gdn.teachers.parity import wrappable_config
 
-SMALL = {
-    "vocab_size": 128,
-    "hidden_size": 128,
-    "intermediate_size": 32,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "pad_token_id": 0,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-    "num_experts_per_tok": 2,
-    "n_group": 1,
-    "topk_group": 1,
-    "initializer_range": 0.1,
-    "mamba_n_heads": 4,
-    "mamba_d_head": 64,
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
-}
-MOST_PARAMETERS = 5e7
 RECIPE = Recipe(steps=1, sequence_length=48, tokens=96, held_out_tokens=48, ranking_steps=1, gate_steps=1)
 
 
@@ -46,7 +27,6 @@ RECIPE = Recipe(steps=1, sequence_length=48, tokens=96, held_out_tokens=48, rank
 NEEDS = {
     **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe")},
     "bamba": {"attn_layer_indices": [3]},
-    "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
     "granitemoehybrid": {"num_hidden_layers": 6, "layer_types": ["mamba", "attention"] * 3},
     "lfm2_moe": {"num_hidden_layers": 6, "layer_types": ["conv", "full_attention"] * 3},
@@ -54,18 +34,6 @@ NEEDS = {
     "mistral": {"sliding_window": None},
     "nemotron": {"num_key_value_heads": 8},
 }
-
-
-def small_teacher(config):
-    """Of the family's text model, with the fields of `SMALL` that it has."""
-    usual = config.get_text_config()
-    known = {*usual.to_dict(), *usual.attribute_map}
-    small = type(usual)(**NEEDS.get(config.model_type, {}) | {name: SMALL[name] for name in SMALL.keys() & known})
-    with torch.device("meta"):
-        if AutoModelForCausalLM.from_config(small).num_parameters() > MOST_PARAMETERS:
-            raise MemoryError("it has sizes of its own")
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(small, dtype=torch.float32).eval()
 
 
 @torch.no_grad()
@@ -82,13 +50,14 @@ def check(teacher, ids):
 
 def outcome(model_type):
     """`untried` is for a family that could not be shrunk, and `fault` for any error but a refusal."""
-    ids = torch.randint(1, SMALL["vocab_size"], (3, 48), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(1, 128, (3, 48), generator=torch.Generator().manual_seed(0))
     otherwise = "untried"
     try:
         config = AutoConfig.for_model(model_type, **NEEDS.get(model_type, {}))
         wrappable_config(config)
-        teacher = small_teacher(config)
-        teacher(ids, use_cache=False)
+        teacher = miniature(config)
+        if teacher is None:
+            return {"outcome": "untried", "reason": "it could not be shrunk"}
         otherwise = "fault"
         return check(teacher, ids)
     except Exception as error:  # a family's code can fail in any way

@@ -18,10 +18,13 @@ from .convert.sizes import Sizes, break_even
 from .convert.text.calibration import row_counts
 from .export import gguf_limits, qwen3_5
 from .model import HybridGDNConfig
+from .model.cache.sizes import attention_bytes
 from .model.checkpoint.files import Report
 from .serve.obstacles import vllm_obstacle
 from .teachers.capture import MOST_ON_DEVICE
 from .teachers.loading import Source
+from .teachers.miniature import miniature
+from .teachers.parity import check_parity
 from .teachers.wrapping import hybrid_config
 from .utils.capacity import resolve_dtype
 from .utils.quantities import format_bytes, parse_bytes, parse_lengths
@@ -41,10 +44,11 @@ class Footprint:
     sequences: dict[int, int]
 
     @classmethod
-    def of(cls, sizes: Sizes, lengths: Sequence[int], card_bytes: int) -> "Footprint":
-        spare = max(card_bytes * _FOR_WEIGHTS_AND_CACHE - sizes.weight_bytes, 0)
+    def of(cls, sizes: Sizes, lengths: Sequence[int], all_cards: int, copies: float) -> "Footprint":
+        """`copies` is how often the cards hold each head's cache."""
+        spare = max(all_cards * _FOR_WEIGHTS_AND_CACHE - sizes.weight_bytes, 0)
         cache_bytes = {length: sizes.cache_bytes(length) for length in lengths}
-        sequences = {length: int(spare // size) for length, size in cache_bytes.items()}
+        sequences = {length: int(spare // (copies * size)) for length, size in cache_bytes.items()}
         return cls(sizes.parameters, sizes.weight_bytes, cache_bytes, sequences)
 
 
@@ -53,6 +57,7 @@ class Plan:
     """What `plan` found. Print it with rich for a table.
 
     Attributes:
+        teacher_fp8: The teacher with its keys and values in one byte each, as with vLLM's `--kv-cache-dtype fp8`.
         break_even: The length from which one sequence takes less memory, weights included. None if it never does.
         cache_break_even: The same for the cache alone, which is what counts with many sequences.
         conversion_bytes: Estimates for each stage on the device, and for the host.
@@ -65,8 +70,10 @@ class Plan:
 
     student: Footprint
     teacher: Footprint
+    teacher_fp8: Footprint
     dtype: str
     card_bytes: int
+    gpus: int
     break_even: int | None
     cache_break_even: int | None
     conversion_bytes: dict[str, int]
@@ -78,15 +85,16 @@ class Plan:
         return dataclasses.asdict(self)
 
     def _table(self) -> Table:
-        table = Table("", Column("teacher", justify="right"), Column("student", justify="right"))
-        both = (self.teacher, self.student)
-        table.add_row("parameters", *(f"{each.parameters:,}" for each in both))
-        table.add_row(f"weights in {self.dtype}", *(format_bytes(each.weight_bytes) for each in both))
+        table = Table("", *(Column(name, justify="right") for name in ("teacher", "with an fp8 cache", "student")))
+        columns = (self.teacher, self.teacher_fp8, self.student)
+        cards = f"{self.gpus} x " * (self.gpus > 1) + format_bytes(self.card_bytes)
+        table.add_row("parameters", *(f"{each.parameters:,}" for each in columns))
+        table.add_row(f"weights in {self.dtype}", *(format_bytes(each.weight_bytes) for each in columns))
         for length in self.student.cache_bytes:
-            table.add_row(f"cache at {length:,} tokens", *(format_bytes(each.cache_bytes[length]) for each in both))
+            table.add_row(f"cache at {length:,} tokens", *(format_bytes(each.cache_bytes[length]) for each in columns))
         for length in self.student.sequences:
-            label = f"sequences of {length:,} in {format_bytes(self.card_bytes)}"
-            table.add_row(label, *(f"{each.sequences[length]:,}" for each in both))
+            label = f"sequences of {length:,} in {cards}"
+            table.add_row(label, *(f"{each.sequences[length]:,}" for each in columns))
         return table
 
     def __rich_console__(self, *_: object) -> Iterator[Table | Text]:
@@ -127,6 +135,19 @@ def _conversion_bytes(
     return needs | {"host": teacher.weight_bytes + 4 * student.mixer_parameters + (3 * activations if spilled else 0)}
 
 
+def _with_fp8_cache(teacher: Sizes, config: HybridGDNConfig, dtype: torch.dtype) -> Sizes:
+    """A hybrid teacher's own states stay as they are."""
+
+    def cache_bytes(length: int) -> int:
+        plain, fp8 = (
+            sum(attention_bytes(config, index, length, each) for index in config.kept_layers)
+            for each in (dtype, torch.float8_e4m3fn)
+        )
+        return teacher.cache_bytes(length) - plain + fp8
+
+    return dataclasses.replace(teacher, cache_bytes=cache_bytes)
+
+
 def _engines(config: HybridGDNConfig, dtype: torch.dtype) -> dict[str, str | None]:
     obstacles = {
         "Transformers and `hybrid-gdn serve`": None,
@@ -142,6 +163,7 @@ def plan(
     *,
     lengths: Sequence[int | str] | None = None,
     memory: float | str = "80GB",
+    gpus: int = 1,
     **options: Any,
 ) -> Plan:
     """What `from_teacher(teacher, **options)` would give and need. No weights are read, and no GPU is needed.
@@ -150,6 +172,7 @@ def plan(
         teacher: A Hub id, a folder or a loaded model.
         lengths: Context lengths, as in 4096 or "32K". By default 1K, 4K, 32K and 128K, up to the model's own.
         memory: The card's size, as in "24GB".
+        gpus: How many such cards serve the model together, by tensor parallelism.
         options: Any of `from_teacher`'s. Unless `device` is "cpu", the plan is for a GPU.
 
     Example:
@@ -158,11 +181,16 @@ def plan(
         True
     """
     chosen = Options(**options)
+    if not isinstance(gpus, int) or gpus < 1:
+        raise ValueError(f"`gpus` is a whole number, at least 1, not {gpus!r}.")
     card_bytes, dtype = parse_bytes(memory), resolve_dtype(chosen.dtype)
     asked = None if lengths is None else parse_lengths(lengths)
     on_cpu = str(chosen.device) == "cpu"
 
     design, method = design_for(teacher, chosen, "cpu" if on_cpu else "cuda"), chosen.method
+    # A conversion runs this check on the real weights.
+    if (toy := miniature(design.checkpoint)) is not None:
+        check_parity(toy)
     context = design.teacher.max_position_embeddings
     if asked and asked[-1] > context:
         raise ValueError(f"The model's context is {context:,} tokens. Keep `lengths` within it.")
@@ -188,9 +216,15 @@ def plan(
             notes.append("The survey and the polish need the whole teacher on the card, and it does not fit.")
     elif needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:
         notes.append("The polish does not fit on this card and would be skipped, which leaves a poorer student.")
+    if hasattr(design.checkpoint, "quantization_config"):
+        notes.append("The teacher is quantised. Its weights are counted unpacked, as a conversion holds them.")
+    # Where cards outnumber the key-value heads, several hold the same head.
+    serving = asked, gpus * card_bytes, max(gpus / config.num_key_value_heads, 1)
     return Plan(
-        student=Footprint.of(student, asked, card_bytes),
-        teacher=Footprint.of(source, asked, card_bytes),
+        student=Footprint.of(student, *serving),
+        teacher=Footprint.of(source, *serving),
+        teacher_fp8=Footprint.of(_with_fp8_cache(source, design.teacher, dtype), *serving),
+        gpus=gpus,
         dtype=str(dtype).removeprefix("torch."),
         card_bytes=card_bytes,
         break_even=break_even(student, source),

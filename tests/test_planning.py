@@ -79,3 +79,22 @@ def test_a_70b_model_is_planned_from_its_config_alone(tmp_path):
 def test_bad_requests_say_why(options, message):
     with pytest.raises(ValueError, match=message):
         plan(tiny.teacher(), **options)
+
+
+def test_several_cards_and_an_fp8_cache(tmp_path):
+    AutoConfig.for_model("llama", **LLAMA_70B).save_pretrained(tmp_path)
+    four, sixteen = (plan(tmp_path, lengths=["128K"], gpus=gpus) for gpus in (4, 16))
+    assert four.teacher_fp8.cache_bytes[131072] == 20 * 2**30
+    assert (four.teacher.sequences[131072], four.teacher_fp8.sequences[131072]) == (3, 6)
+    # 1,152 GB, less 141.1 of weights, hold eleven caches of 42.9, each twice: there are eight heads.
+    assert sixteen.teacher.sequences[131072] == 11
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("phi", "head has a bias"), ("diffllama", "attends 2 times"), ("nanochat", "computes something beyond")],
+)
+def test_what_only_a_run_can_show_is_refused_too(family, reason, tmp_path):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=reason):
+        plan(tmp_path)

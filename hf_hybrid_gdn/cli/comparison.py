@@ -15,6 +15,7 @@ from ..model import HybridGDNForCausalLM
 from ..model.layers.hooks import Keywords
 from ..publish.verdict import verdict
 from ..teachers.loading import load_language_model
+from ..teachers.quantised import is_quantised
 from ..teachers.wrapping import placed
 from ..utils.capacity import out_of_memory_advice
 from ..utils.templates import Tokenizer
@@ -61,8 +62,8 @@ def _compare(
     hub = {"token": token, **hub_options(teacher, student.config)}
     on_cpu = student.device.type == "cpu"
     # Most CPUs are slow in half precision. The weights' values stay the same, so the figures are the student's.
-    running = placed(student, student.device, torch.float32) if on_cpu else student
-    model = load_language_model(teacher, hub, dtype=running.dtype).to(student.device)
+    running = placed(student, student.device, torch.float32) if on_cpu and not is_quantised(student) else student
+    model = load_language_model(teacher, hub, dtype=running.dtype, device_map={"": student.device})
     if on_cpu:
         result = evaluate(running, model, text, tasks=_tasks(student), record=True, **_CPU_EFFORT)
     else:

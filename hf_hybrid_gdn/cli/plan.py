@@ -18,6 +18,7 @@ def plan(
         str | None, typer.Option(help="Context lengths, as in 4096,32K.", show_default="1K,4K,32K,128K")
     ] = None,
     memory: Annotated[str, typer.Option(help="The size of your card, as in 24GB.")] = "80GB",
+    gpus: Annotated[int, typer.Option(help="How many such cards serve it together.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     device: Annotated[str | None, typer.Option(help="cpu plans for a CPU.", show_default="cuda")] = None,
     reading: TextFlags,
@@ -27,7 +28,7 @@ def plan(
     """Say what converting TEACHER would save and need. It takes seconds, and reads no weights."""
     with reporting_errors(debug):
         arguments = conversion.arguments(reading, "cpu" if device == "cpu" else "cuda")
-        result = make_plan(teacher, lengths=lengths, memory=memory, device=device, token=token, **arguments)
+        result = make_plan(teacher, lengths=lengths, memory=memory, gpus=gpus, device=device, token=token, **arguments)
         if as_json:
             typer.echo(json.dumps(result.to_dict(), indent=1))
         else:

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..model import HybridGDNConfig
-from ..teachers.loading import Source, teacher_config
+from ..teachers.loading import Source, refusal, teacher_config
 from ..teachers.parity import wrappable_config
 from ..teachers.vision import parts_left_out, vision_language_config
 from .options import Options
@@ -35,8 +35,12 @@ class Design:
 def design_for(source: Source, options: Options, device_type: str) -> Design:
     """Refuses a teacher that cannot be converted, and options that do not suit it."""
     checkpoint = teacher_config(source, **options.hub)
-    vision = vision_language_config(checkpoint) if options.method.takes_pictures else None
+    vision = vision_language_config(checkpoint) if options.method.leaves_teacher_intact else None
     teacher = wrappable_config(checkpoint, vision)
+    if hasattr(checkpoint, "quantization_config") and not options.method.leaves_teacher_intact:
+        raise refusal(
+            checkpoint.model_type, "it is quantised, and pure GDN layers retrain its weights. Leave `keep` out"
+        )
     selection = options.method.plan_selection(teacher)
 
     recipe = options.recipe

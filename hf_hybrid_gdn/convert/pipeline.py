@@ -15,11 +15,13 @@ from ..data.overlap import fingerprint
 from ..data.sources import TextSource
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.checkpoint.files import Report
+from ..model.checkpoint.memory_only import unpacked_format
 from ..model.layers.mixer import Mixer
 from ..model.options import check_choice
 from ..teachers.loading import Source, is_finite, load_teacher
 from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity
+from ..teachers.quantised import is_quantised, plain_copy, quantised_like
 from ..teachers.side_inputs import open_teacher
 from ..teachers.vision import find_processor
 from ..teachers.wrapping import assemble, hybrid_config, placed
@@ -151,7 +153,8 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
             tokenizer = _tokenizer(options, design.teacher)
             processor = _processor(options, design.teacher)
             given = ranks.broadcast(_given_text(options, design, tokenizer))
-            model = load_teacher(source, **options.hub)
+            stored = load_teacher(source, **options.hub)
+            model = plain_copy(stored)
             origin = teacher_origin(source, options.hub) | ({"left_out": design.left_out} if design.left_out else {})
         with watch.stage("parity"):
             without_rope = check_parity(model)
@@ -220,11 +223,15 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
             dtype=job.dtype,
             far_limit=job.recipe.far_limit or None,
             teacher_revision=origin["commit"],
+            teacher_quantization=unpacked_format(design.checkpoint),
             **method.config_fields(teacher.config, selection, mixers),
         )
         student = assemble(config, teacher.weights, mixers, model_class)
-        # A teacher that was loaded here, and that has only been read, can hand its tensors over.
-        student = _delivered(student, output_device, job.dtype, copy_tensors=not is_named or device.type == "cpu")
+        if is_quantised(stored):
+            student = quantised_like(stored, student, output_device, job.dtype)
+        else:
+            # A teacher that was loaded here, and that has only been read, can hand its tensors over.
+            student = _delivered(student, output_device, job.dtype, copy_tensors=not is_named or device.type == "cpu")
         report |= method.findings(student, tokenizer)
     ranks.close()
 

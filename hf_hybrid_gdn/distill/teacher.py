@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..teachers.loading import Source, load_teacher, teacher_config
 from ..teachers.parity import check_parity, wrappable_config
+from ..teachers.quantised import plain_copy
 from ..teachers.teacher import Teacher
 from ..teachers.wrapping import always_fp32, placed
 from ..utils.loading import config_fields, find_tokenizer, load_student, student_config
@@ -77,7 +78,7 @@ def place_teacher(
     # Under FSDP's low-memory loading, every rank but the first would get empty weights.
     with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
         if not _is_hybrid(teacher, hub := hub_options(teacher, student.config)):
-            loaded = load_teacher(teacher, **hub)
+            loaded = plain_copy(load_teacher(teacher, **hub))
             check_parity(loaded)
             model = Teacher(loaded, device).model
         elif isinstance(teacher, str | os.PathLike):

@@ -72,6 +72,7 @@ class HybridGDNConfig(PreTrainedConfig):
         kept_heads: If the shares were fixed by head, the [layer, key-value head] pairs that keep every token.
         teacher_name_or_path: The model this one was converted from.
         teacher_revision: Its commit on the Hub, if that is known.
+        teacher_quantization: Its `quantization_config`, if its weights were unpacked for this model.
         conv_kernel_size: Width of the GDN layers' causal convolution.
         window: If set, GDN layers see at least this many recent tokens exactly, and the recurrence carries the rest.
         window_sinks: How many of a document's first tokens stay in the window.
@@ -103,6 +104,7 @@ class HybridGDNConfig(PreTrainedConfig):
     kept_heads: list[list[int]] | None = None
     teacher_name_or_path: str | None = None
     teacher_revision: str | None = None
+    teacher_quantization: dict[str, Any] | None = None
     conv_kernel_size: int = 4
     window: int | None = None
     window_sinks: int = 4

@@ -34,7 +34,7 @@ from .checkpoint.atomic import staged
 from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
 from .checkpoint.format_2.headwise import HeadwiseMemory
 from .checkpoint.format_2.window import WindowedGatedDeltaNet
-from .checkpoint.memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory
+from .checkpoint.memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory, saves_memory_alone
 from .checkpoint.package import package_module
 from .configuration_hybrid_gdn import HybridGDNConfig
 from .cuda_graphs.generation import GraphGenerationMixin
@@ -132,6 +132,8 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         # Transformers records the model's class as its architecture. No one else has a subclass, be it a user's or the
         # one that FSDP swaps in.
         own_class = type(self)
+        if getattr(self, "hf_quantizer", None) is not None:  # what unpacked its tensors at loading has no inverse
+            kwargs.setdefault("save_original_format", False)
         self.__class__ = next(kind for kind in own_class.__mro__ if kind.__module__ == __name__)
         try:
             PreTrainedModel.save_pretrained(self, save_directory, *args, **kwargs)
@@ -380,18 +382,22 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         save_directory: str | os.PathLike,
         is_main_process: bool = True,
         *args: object,
-        memory_only: bool = False,
+        memory_only: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """As in Transformers, with the model's code, the tokenizer, the report and a card.
 
-        With `memory_only`, only the new weights are written. They load on top of the recorded teacher.
+        With `memory_only`, only the new weights are written. They load on top of the recorded teacher. That is the
+        default where the teacher's quantised weights were unpacked, and have not been changed since.
         """
         folder = Path(save_directory)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
         push = kwargs.pop("push_to_hub", False)
         destination = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
+        # Trainer gives the tensors that it wants to find again.
+        if memory_only is None and "state_dict" not in kwargs:
+            memory_only = saves_memory_alone(self, folder, destination.get("token"))
         if memory_only:
             teacher_digest = check_memory_only(self, folder, destination.get("token"))
             # With no tensors, Transformers writes everything but the weights.
@@ -417,7 +423,12 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             )
 
     def push_to_hub(
-        self, repo_id: str, *, max_shard_size: int | str | None = None, memory_only: bool = False, **options: object
+        self,
+        repo_id: str,
+        *,
+        max_shard_size: int | str | None = None,
+        memory_only: bool | None = None,
+        **options: object,
     ) -> CommitInfo:
         """Upload what `save_pretrained` writes, in one commit. The other options are Transformers' own."""
         max_shard_size = max_shard_size or "50GB"

@@ -133,7 +133,7 @@ def upload(
 
 
 def push_model(
-    model: HybridGDNForCausalLM, repo_id: str, max_shard_size: int | str, memory_only: bool, **options: Any
+    model: HybridGDNForCausalLM, repo_id: str, max_shard_size: int | str, memory_only: bool | None, **options: Any
 ) -> CommitInfo:
     validate_repo_id(repo_id)
     with _explained(f"push to {repo_id}"):

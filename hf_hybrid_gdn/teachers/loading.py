@@ -23,9 +23,7 @@ def refusal(model_type: object, reason: str) -> ValueError:
     return ValueError(f"Cannot convert this model of type {model_type!r}: {reason}.")
 
 
-def _check_whole(model_type: object, quantised: object) -> None:
-    if quantised:
-        raise refusal(model_type, "it is quantised. Use its full-precision original")
+def _check_type(model_type: object) -> None:
     if model_type == "hybrid_gdn":
         raise refusal(model_type, "it is a student already. Give its teacher")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
@@ -39,12 +37,14 @@ def teacher_config(teacher: Source, **hub: object) -> PreTrainedConfig:
     """The configuration of the whole checkpoint, found without reading any weights."""
     if isinstance(teacher, str | os.PathLike):
         fields = config_fields(teacher, **hub)
-        _check_whole(fields.get("model_type"), fields.get("quantization_config"))
+        _check_type(fields.get("model_type"))
         with explaining_config(teacher):
             config = AutoConfig.from_pretrained(teacher, trust_remote_code=False, **hub)
     elif isinstance(teacher, PreTrainedModel):
         config = teacher.config
-        _check_whole(config.model_type, getattr(config, "quantization_config", None))
+        _check_type(config.model_type)
+        if getattr(teacher, "quantization_method", None) == "compressed-tensors":
+            raise ValueError("A compressed-tensors model unpacks itself when it runs. Pass its Hub id or folder.")
         if teacher.get_output_embeddings() is None:
             raise ValueError(
                 f"{type(teacher).__name__} has no language-modelling head. Load it with AutoModelForCausalLM."
@@ -77,6 +77,6 @@ def load_teacher(teacher: Source, **hub: object) -> PreTrainedModel:
     if isinstance(teacher, str | os.PathLike):
         teacher = load_language_model(teacher, hub | {"trust_remote_code": False})
     for name, parameter in teacher.named_parameters():
-        if not is_finite(parameter):
+        if parameter.dtype.itemsize > 1 and not is_finite(parameter):
             raise ValueError(f"The teacher's {name} holds NaN or infinity. Convert an intact checkpoint.")
     return teacher

@@ -71,15 +71,6 @@ def test_a_student_is_no_teacher():
         HybridGDNForCausalLM.from_teacher(tiny.hybrid())
 
 
-def test_quantised_teachers_are_refused(tmp_path):
-    teacher = tiny.teacher()
-    teacher.config.quantization_config = {"quant_method": "gptq", "bits": 4}
-    teacher.config.save_pretrained(tmp_path)
-    for source in (teacher, tmp_path):
-        with pytest.raises(ValueError, match="Use its full-precision original"):
-            HybridGDNForCausalLM.from_teacher(source)
-
-
 def test_broken_teachers_are_refused(tmp_path):
     teacher = tiny.teacher()
     with pytest.raises(ValueError, match="AutoModelForCausalLM"):

@@ -32,7 +32,7 @@ class Method(ABC):
         needs_whole_teacher: Whether it cannot do without gradients through the whole teacher. Its polish is then
             never skipped.
         learns_shares: Whether each head's share of the cache is fitted and trained.
-        takes_pictures: Whether its student keeps a vision-language teacher's other parts.
+        leaves_teacher_intact: Whether its student holds the teacher as it is: quantised, or with its vision.
         advice: What to try next if its student has lost too much. None gives the general advice.
         export_obstacle: Why no stock architecture can compute its student, if none can.
         limits: What its student's card must say among the limits.
@@ -41,7 +41,7 @@ class Method(ABC):
     recipes: Mapping[str, str] = {}
     needs_whole_teacher = False
     learns_shares = False
-    takes_pictures = False
+    leaves_teacher_intact = False
     advice: str | None = None
     export_obstacle: str | None = None
     limits: Sequence[str] = ()

@@ -55,7 +55,7 @@ class TokenWise(Method):
     window: int
     recipes = {"quick": "quick_heads", "standard": "standard_heads"}
     needs_whole_teacher = True
-    takes_pictures = True
+    leaves_teacher_intact = True
     advice = "Load it with a larger `keep_tokens`, `cache_bits` or `window`, which needs no new conversion."
     export_obstacle = (
         "it keeps a window and single tokens, which no stock architecture does. Serve it with `hybrid-gdn serve` or "

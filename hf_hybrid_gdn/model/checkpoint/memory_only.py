@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -24,6 +25,8 @@ from .atomic import staged
 from .files import HubOptions
 
 MEMORY_NAME = "memory.safetensors"
+# Transformers unpacks these itself on most machines, compressed-tensors on all, and they have no backward pass.
+_UNPACKED = ("fp8", "mxfp4", "compressed-tensors")
 _WHOLE = "Save the whole model instead."
 
 
@@ -31,9 +34,18 @@ def sees_images(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
 
 
+def unpacked_format(config: PreTrainedConfig) -> dict[str, Any] | None:
+    """A checkpoint's `quantization_config`, if it is of a format whose weights are unpacked as they are loaded."""
+    fields = getattr(config, "quantization_config", None)
+    return fields if isinstance(fields, dict) and fields.get("quant_method") in _UNPACKED else None
+
+
 def load_stock_model(name: str | os.PathLike, hub: HubOptions, **options: object) -> PreTrainedModel:
     """`from_pretrained` for any model that predicts text, also one that could take images."""
     config = AutoConfig.from_pretrained(name, **hub)
+    if (packing := unpacked_format(config)) is not None:
+        config.quantization_config = packing | {"dequantize": True}
+        options["config"] = config
     loader = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
     return loader.from_pretrained(name, use_safetensors=True, **hub, **options)
 
@@ -85,6 +97,17 @@ def check_memory_only(model: PreTrainedModel, folder: Path, token: str | bool | 
         path = cached_file(config.teacher_name_or_path, "config.json", token=token)
         config.teacher_revision = extract_commit_hash(path, None)
     return _digest(teacher)
+
+
+def saves_memory_alone(model: PreTrainedModel, folder: Path, token: str | bool | None) -> bool:
+    """By default: where the teacher is stored quantised and is intact, which a whole student would no longer be."""
+    if model.config.teacher_quantization is None:
+        return False
+    try:
+        check_memory_only(model, folder, token)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def save_memory(model: PreTrainedModel, folder: Path, teacher_digest: str) -> None:

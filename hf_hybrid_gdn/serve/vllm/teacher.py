@@ -62,6 +62,8 @@ def adopt_teacher(model: ModelConfig) -> None:
             setattr(student, name, value)
     if "teacher_name_or_path" in overrides(model):
         _use_named_teacher(model)
+    elif student.teacher_quantization is not None and _memory_file(model) is not None:
+        student.quantization_config = student.teacher_quantization
     model.model_arch_config = model.get_model_arch_config()
     model.max_model_len = model.get_and_verify_max_len(model.original_max_model_len)
 

@@ -1,0 +1,95 @@
+"""Quantised checkpoints as teachers."""
+
+import copy
+
+import pytest
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from typer.testing import CliRunner
+
+from hf_hybrid_gdn import HybridGDNForCausalLM, plan
+from hf_hybrid_gdn.cli import app
+from hf_hybrid_gdn.teachers.quantised import plain_copy
+from tests import families, tiny
+from tests.serve.quantised import quantised_copy
+
+pytestmark = pytest.mark.slow
+SHAPE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 2}
+
+
+def with_bitsandbytes(folder, bits):
+    config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+
+
+def save_compressed(teacher, folder):
+    scheme = preset_name_to_scheme("W4A16", ["Linear"])
+    apply_quantization_config(teacher, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
+    for module in teacher.modules():
+        if hasattr(module, "weight_scale"):
+            module.weight_scale.data = module.weight.unflatten(1, (-1, 128)).abs().amax(2) / 7
+    compressor = ModelCompressor.from_pretrained_model(teacher)
+    compressor.compress_model(teacher)
+    teacher.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def quantised(tmp_path, kind):
+    teacher, plain, folder = tiny.teacher(**SHAPE), tmp_path / "plain", tmp_path / "teacher"
+    teacher.save_pretrained(plain)
+    if kind == "fp8":
+        quantised_copy(plain, folder, kind)
+    elif kind == "compressed":
+        save_compressed(teacher, folder)
+    else:
+        with_bitsandbytes(plain, kind).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def stored_bytes(folder):
+    return sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
+
+
+@pytest.mark.parametrize("kind", [4, 8, "fp8", "compressed"])
+@torch.no_grad()
+def test_the_student_is_its_quantised_teacher_and_stays_small(kind, tmp_path):
+    folder, ids = quantised(tmp_path, kind), tiny.tokens(2, 30)
+    made = families.student(folder, **tiny.STUDENTS["tokens"])
+    expected = made(ids).logits
+    made.save_pretrained(tmp_path / "out")
+    memory = sum(tensor.nbytes for name, tensor in made.state_dict().items() if "linear_attn" in name)
+    assert stored_bytes(tmp_path / "out") < stored_bytes(folder) + 1.1 * memory
+    tiny.close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, expected, 1e-5)
+
+    whole = AutoModelForCausalLM.from_pretrained(tmp_path / "out", keep_tokens=1, cache_bits=16)
+    teacher, original = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("teacher", "plain"))
+    # At 8 bits the activations are rounded too, so round-off grows.
+    assert (whole(ids).logits - teacher(ids).logits).norm() < 0.5 * (original(ids).logits - teacher(ids).logits).norm()
+
+
+@torch.no_grad()
+def test_a_loaded_teacher_is_only_read_and_its_plain_copy_computes_the_same(tmp_path):
+    tiny.teacher(**SHAPE, attention_bias=True).save_pretrained(tmp_path)
+    teacher, ids = with_bitsandbytes(tmp_path, 4), tiny.tokens(1, 30)
+    before = copy.deepcopy(teacher.state_dict())
+    tiny.close(plain_copy(teacher)(ids).logits, teacher(ids).logits)
+    student = families.student(teacher, **tiny.STUDENTS["tokens"])
+    assert student.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    tiny.close(teacher.state_dict(), before, 0)
+
+
+@pytest.mark.parametrize("kind", [4, "compressed"])
+def test_the_command_converts_and_compares(kind, tmp_path):
+    words = ["convert", str(quantised(tmp_path, kind)), str(tmp_path / "out"), "--window", "8", "--steps", "1"]
+    result = CliRunner().invoke(app, [*words, "--debug"], catch_exceptions=False)
+    assert result.exit_code == 0 and "Lost:" in result.stdout
+
+
+def test_pure_layers_need_the_plain_teacher(tmp_path):
+    folder = quantised(tmp_path, "fp8")
+    for attempt in (plan, HybridGDNForCausalLM.from_teacher):
+        with pytest.raises(ValueError, match=r"it is quantised.*Leave `keep` out"):
+            attempt(folder, keep=0.5)
