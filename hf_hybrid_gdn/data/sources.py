@@ -1,13 +1,10 @@
 """Reads the user's text, wherever it is, as documents of token ids."""
 
 import codecs
-import glob
+import heapq
 import itertools
-import os
 import random
-import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,17 +14,16 @@ import torch
 from torch import Tensor
 
 from ..utils.templates import Tokenizer
-from . import files, spread
+from . import files
 from .chats import without_nulls
 from .documents import Document, find_document, tokenise
 from .packing import check_token_ids
+from .paths import is_hub_id, named_files
 
 _KINDS = "a file, folder or glob, a Hub dataset id, a Dataset, a list of strings, or a [n, T] tensor of token ids"
-_FORMATS = f"{', '.join(filter(None, files.SUFFIXES))}, plain or packed as {', '.join(files.PACKED)}"
-_DESCRIPTIONS = re.compile(r"(?i:readme|licen[cs]e)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json")
 _CHARACTERS_PER_TOKEN = 6
-# Files are skipped through once they hold this many times the text wanted.
-_SURPLUS = 4
+# A sample is drawn in pieces of this many characters, each of which also takes the memory of so many more.
+_PIECE, _OVERHEAD = 32_768, 100
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,8 @@ class TextSource:
     Attributes:
         source: Anything that `calibration` accepts.
         column: The column with the text or the messages.
-        encoding: The files' encoding, if it is not UTF-8, UTF-16 or UTF-32.
-        delimiter: The character between the cells of a .csv or .tsv file.
+        encoding: The files' encoding, if it is not UTF-8.
+        delimiter: The character between the cells of a table, if it is not a comma in .csv or a tab in .tsv.
         token: A Hub token, for a private or gated dataset.
 
     Example:
@@ -64,65 +60,8 @@ class TextSource:
         return source if isinstance(source, cls) else cls(source)
 
 
-def _has_known_suffix(name: str | os.PathLike) -> bool:
-    return files.suffix(Path(name)) in filter(None, files.SUFFIXES)
-
-
-def _is_list_of_paths(items: Any) -> bool:
-    """Every item could be a path, and one surely is. A mistyped one is then an error, and not a document."""
-
-    def could_be(item: Any) -> bool:
-        is_name = isinstance(item, str) and (re.fullmatch(r"\S+", item) or os.path.exists(item))
-        return bool(is_name) or isinstance(item, os.PathLike)
-
-    if not isinstance(items, list | tuple) or not all(map(could_be, items)):
-        return False
-    return any(isinstance(item, os.PathLike) or _has_known_suffix(item) or os.path.exists(item) for item in items)
-
-
-def _is_hub_id(source: object) -> bool:
-    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
-        return False
-    return not (_has_known_suffix(source) or source.endswith(files.PACKED) or os.path.isdir(source.split("/")[0]))
-
-
-def _files_at(name: str | os.PathLike) -> list[Path]:
-    if not str(name).strip():
-        raise ValueError("The source of text is an empty string. Name a file or folder; '.' is the current one.")
-    path = Path(os.path.expanduser(name))
-    if os.path.isfile(path):
-        if files.suffix(path) not in files.SUFFIXES:
-            raise ValueError(f"Cannot read {path}: use one of {_FORMATS}.")
-        return [path]
-    pattern = os.path.join(glob.escape(str(path)), "**") if os.path.isdir(path) else str(path)
-    matches = sorted(map(Path, glob.glob(pattern, recursive=True)))
-    if not matches:
-        raise FileNotFoundError(
-            f"There is no file or folder {str(name)[:200]!r}. To pass text itself, put it in a list."
-        )
-    present = [each for each in matches if each.is_file()]
-    # In a dataset's folder, these describe the data. Among plain texts, a README is one of them.
-    if any(files.suffix(each) not in filter(None, files.PLAIN) for each in present):
-        present = [each for each in present if not _DESCRIPTIONS.fullmatch(each.name)]
-    found, others = ([each for each in present if _has_known_suffix(each) == known] for known in (True, False))
-    unread = f" Not read: {', '.join(each.name for each in others[:5])}." if others else ""
-    if not found:
-        raise FileNotFoundError(f"{name} holds no data of these kinds: {_FORMATS}.{unread}")
-    if total_bytes(others) > total_bytes(found):
-        warnings.warn(f"Most of {name} is not of these kinds: {_FORMATS}.{unread}", stacklevel=1)
-    return found
-
-
-def total_bytes(paths: list[Path]) -> int:
-    return sum(path.stat().st_size for path in paths)
-
-
 def source_files(source: object) -> list[Path]:
-    """The files that a path, a glob or a list of them names; none for any other kind of source."""
-    source = TextSource.of(source).source
-    if isinstance(source, str | os.PathLike):
-        return [] if _is_hub_id(source) else _files_at(source)
-    return [path for name in source for path in _files_at(name)] if _is_list_of_paths(source) else []
+    return named_files(TextSource.of(source).source)
 
 
 def check_source(source: object) -> None:
@@ -131,25 +70,15 @@ def check_source(source: object) -> None:
     if isinstance(ids := text.source, Tensor):
         if ids.ndim != 2 or ids.is_floating_point() or ids.dtype == torch.bool or not ids.numel():
             raise ValueError(f"Token ids must be a [n, T] tensor of integers, not {ids.dtype} {list(ids.shape)}.")
-    elif paths := source_files(text):
-        next(_file_documents(text, paths[:1], 1.0, random.Random(0)), None)
+    elif source_files(text):
+        next(documents(text), None)
     elif not isinstance(text.source, Iterable) and not hasattr(text.source, "__getitem__"):
         raise TypeError(f"Cannot read text from {type(text.source).__name__}. Pass {_KINDS}.")
 
 
-def _file_documents(text: TextSource, paths: list[Path], share: float, rng: random.Random) -> Iterator[spread.Drawn]:
-    for path in paths:
-        records = spread.some_records(path, share, rng) if share < 1 and text.encoding is None else None
-        whole = zip(files.file_records(path, text.column, text.encoding, text.delimiter), itertools.repeat(1.0))
-        for number, (record, chance) in enumerate(records or whole, 1):
-            place = f"a row of {path}" if records else f"row {number} of {path}"
-            if (document := find_document(record, text.column, place)) is not None:
-                yield document, chance
-
-
 def open_dataset(source: object, token: str | bool | None = None) -> Any:
     """The rows of a Hub dataset or of a dataset with splits. Any other source is returned as it is."""
-    if _is_hub_id(source):
+    if is_hub_id(source):
         from datasets import load_dataset
 
         try:
@@ -170,29 +99,57 @@ def is_indexed(rows: Any) -> bool:
     return hasattr(rows, "__len__") and hasattr(rows, "__getitem__") and not isinstance(rows, str)
 
 
+def records(text: TextSource, generator: torch.Generator | None = None) -> Iterator[tuple[str, object]]:
+    """Each string, chat or row, after its place. With a `generator`, a list or Dataset is read in random order."""
+    if paths := source_files(text):
+        for path in paths:
+            yield from files.file_records(path, text.encoding, text.delimiter)
+        return
+    rows = open_dataset(text.source, text.token)
+    numbered: Iterable[tuple[int, object]] = enumerate(rows)
+    if generator is not None and is_indexed(rows):
+        numbered = ((index, rows[index]) for index in map(int, torch.randperm(len(rows), generator=generator).numpy()))
+    for index, record in numbered:
+        record = {"input_ids": record} if isinstance(record, Tensor) else record
+        yield f"row {index + 1} of the data", without_nulls(record) if hasattr(rows, "features") else record
+
+
+def _pieces(document: Document, longest: int) -> Iterable[Document]:
+    if not isinstance(document, str):
+        return [document]
+    return (document[start : start + longest] for start in range(0, len(document), longest))
+
+
+def _sample(found: Iterator[Document], characters: int, rng: random.Random) -> Iterable[Document]:
+    """A small collection whole and in order. Of a larger one, a fair sample of `characters`, in random order."""
+    first, size = [], 0
+    while size <= files.LONGEST_TEXT:
+        if (document := next(found, None)) is None:
+            return first
+        first.append(document)
+        size += len(str(document))
+    kept: list[tuple[float, int, Document]] = []
+    size = 0
+    for document in itertools.chain(first, found):
+        for piece in _pieces(document, _PIECE):
+            heapq.heappush(kept, (rng.random(), weight := len(str(piece)) + _OVERHEAD, piece))
+            size += weight
+            while size - kept[0][1] >= characters:
+                size -= heapq.heappop(kept)[1]
+    return [piece for *_, piece in sorted(kept, key=lambda item: -item[0])]
+
+
 def documents(
     text: TextSource, tokens: int | None = None, generator: torch.Generator | None = None
 ) -> Iterator[Document]:
     """Each text, chat or row of token ids. The other arguments are those of `read_documents`."""
-    if paths := source_files(text):
-        rng = random.Random(0 if generator is None else generator.initial_seed())
-        if tokens is None:
-            yield from (document for document, _ in _file_documents(text, paths, 1.0, rng))
-            return
-        characters = tokens * _CHARACTERS_PER_TOKEN
-        share = _SURPLUS * characters / max(total_bytes(paths), 1)
-        yield from spread.sample(_file_documents(text, paths, share, rng), characters, rng)
-        return
-    rows = open_dataset(text.source, text.token)
-    is_arrow = hasattr(rows, "features")
-    if is_indexed(rows):
-        order = torch.arange(len(rows)) if generator is None else torch.randperm(len(rows), generator=generator)
-        rows = map(rows.__getitem__, map(int, order.numpy()))
-    for record in rows:
-        record = {"input_ids": record} if isinstance(record, Tensor) else record
-        record = without_nulls(record) if is_arrow else record
-        if (document := find_document(record, text.column, "the data")) is not None:
-            yield document
+    each = (find_document(record, text.column, place) for place, record in records(text, generator))
+    # A very long string is cut as a file is, so that no more of it is tokenised than is needed.
+    found = (piece for document in each if document is not None for piece in _pieces(document, files.LONGEST_TEXT))
+    if tokens is None or not source_files(text):
+        return found
+    rng = random.Random(0 if generator is None else generator.initial_seed())
+    return iter(_sample(found, tokens * _CHARACTERS_PER_TOKEN, rng))
 
 
 def read_documents(

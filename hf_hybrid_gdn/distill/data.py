@@ -13,6 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper, Shuffler
 
 from ..convert.text.calibration import Calibration
 from ..data.packing import IGNORED, Row, pack
+from ..data.paths import total_bytes
 from ..data.sources import (
     TextSource,
     announce_text,
@@ -21,7 +22,6 @@ from ..data.sources import (
     open_dataset,
     read_documents,
     source_files,
-    total_bytes,
 )
 from ..training.stepping import seeded
 from ..utils.templates import Tokenizer

@@ -1,11 +1,10 @@
 """The chats that a model is asked to answer: the user's own, or a built-in set."""
 
-import dataclasses
 import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -13,12 +12,13 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
-from ..data import files
-from ..data.documents import Document, NoColumnError
-from ..data.sources import TextSource, check_source, documents, source_files
+from ..data import chats, files
+from ..data.documents import COLUMNS, find_document
+from ..data.sources import TextSource, records, source_files
 from ..utils.templates import Tokenizer, opening_turns, prompt_ids
 
 _PROMPT_COLUMNS = ("prompt", "instruction", "question")
+_BESIDE_A_PROMPT = ("input", "context")
 _SHORTEST_ANSWER = 16
 Chat = list[dict[str, Any]]
 
@@ -49,32 +49,31 @@ def built_in_chats() -> list[Chat]:
     ]
 
 
-def _documents(source: TextSource, count: int) -> list[Document]:
-    """The first `count` documents, from a column with one of the usual names for text or else for prompts."""
-    columns = [source.column] if source.column else [None, *_PROMPT_COLUMNS]
-    errors = []
-    for column in columns:
-        try:
-            check_source(named := dataclasses.replace(source, column=column))
-            return list(itertools.islice(documents(named), count))
-        except NoColumnError as error:
-            errors.append(error)
-    raise errors[0]
+def _chat_in(record: object, column: str | None, place: str, tokenizer: Tokenizer) -> Chat | None:
+    row = record if isinstance(record, Mapping) else {}
+    names = COLUMNS if chats.columns_called(row, *COLUMNS) else (*COLUMNS, *_PROMPT_COLUMNS)
+    document = find_document(record, column, place, names)
+    if isinstance(document, Mapping):
+        document = tokenizer.decode(torch.as_tensor(document["input_ids"]), skip_special_tokens=True)
+    if isinstance(document, str):
+        # As in Alpaca's and Dolly's data, an instruction may have the text that it is about beside it.
+        others = {name: value for name, value in row.items() if str(name).lower() != (column or "").lower()}
+        beside = [chats.cell(others, name) for name in _BESIDE_A_PROMPT]
+        content = "\n\n".join([document, *(str(part) for part in beside if part is not None)])
+        document = chats.as_chat([{"role": "user", "content": content}], others, place)
+    # The answer that a data set stores is the one to be written here.
+    while document and document[-1]["role"] == "assistant":
+        document.pop()
+    return document
 
 
-def _given_chats(source: object, tokenizer: Tokenizer, count: int) -> Iterator[Chat]:
-    found: Sequence[Document] = _documents(TextSource.of(source), count)
-    paths = source_files(source)
+def _given_chats(source: object, tokenizer: Tokenizer) -> Iterator[Chat]:
+    text, paths = TextSource.of(source), source_files(source)
+    found = records(text)
     if len(paths) == 1 and files.suffix(paths[0]) in files.PLAIN:
-        found = [line.strip() for text in found for line in str(text).splitlines() if line.strip()][:count]
-    for document in found:
-        if isinstance(document, Mapping):
-            document = tokenizer.decode(torch.as_tensor(document["input_ids"]), skip_special_tokens=True)
-        chat = [{"role": "user", "content": document}] if isinstance(document, str) else document
-        # The answer that a data set stores is the one to be written here.
-        while chat and chat[-1]["role"] == "assistant":
-            chat.pop()
-        yield chat
+        found = ((place, line.strip()) for place, piece in found for line in str(piece).split("\n"))
+    each = (_chat_in(record, text.column, place, tokenizer) for place, record in found)
+    return (chat for chat in each if chat is not None)
 
 
 def _rendered(chat: Chat, tokenizer: Tokenizer) -> Prompt:
@@ -83,7 +82,7 @@ def _rendered(chat: Chat, tokenizer: Tokenizer) -> Prompt:
 
 def _given_prompts(source: object, tokenizer: Tokenizer, count: int, room: int) -> list[Prompt]:
     prompts = []
-    for number, chat in enumerate(_given_chats(source, tokenizer, count), 1):
+    for number, chat in enumerate(itertools.islice(_given_chats(source, tokenizer), count), 1):
         if not chat:
             raise ValueError(f"Prompt {number} has only assistant turns. Give it a user turn to answer.")
         try:
@@ -108,7 +107,7 @@ def read_prompts(source: object, tokenizer: Tokenizer, count: int, context: int)
     """Up to `count` prompts, checked against the template and the context; or none, and why chat is skipped."""
     if tokenizer is None or not tokenizer.chat_template:
         if source is not None:
-            _documents(TextSource.of(source), 1)
+            next(records(TextSource.of(source)), None)
             warnings.warn("The prompts are not used, because the model has no chat template.", stacklevel=3)
         return [], "the model has no chat template"
     room = context - _SHORTEST_ANSWER

@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import random
 import tracemalloc
 
 import datasets
@@ -12,7 +11,7 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import TextSource
-from hf_hybrid_gdn.data import files, spread
+from hf_hybrid_gdn.data import files, sources
 from hf_hybrid_gdn.data.sources import check_source, read_documents, read_tokens
 from tests import tiny
 
@@ -35,31 +34,25 @@ def layouts(column):
     cells = [TEXTS[0], None, " ", *TEXTS[1:]]
     rows = [{"id": i, column: cell} for i, cell in enumerate(cells)]
     grid = [[], ["id", column], *([i, cell] for i, cell in enumerate(cells)), [], ["", ""]]
-    lines = "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     return {
-        "lines.jsonl": lines,
-        "lines.json": lines,
+        "lines.jsonl": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
         "array.json": json.dumps(rows, indent=1),
         "strings.json": json.dumps(cells),
-        "wrapped.json": json.dumps({"version": 1, "data": rows}),
-        "columns.json": json.dumps({column: cells}),
-        "pandas.json": json.dumps({column: dict(enumerate(cells))}),
-        "commas.csv": table(grid, ","),
-        "semicolons.CSV": table(grid, ";"),
-        "one_column.csv": table([row[1:] for row in grid], ";"),
+        "commas.CSV": table(grid, ","),
+        "one_column.csv": table([row[1:] for row in grid], ","),
         "tabs.tsv": table(grid, "\t"),
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(("encoding", "named"), [("utf-8", None), ("utf-8-sig", None), ("utf-16", "utf-16")])
 @pytest.mark.parametrize(
     ("column", "newline", "packed"), [("text", "\n", False), ("Text", "\r\n", True), ("content", "\r\n", False)]
 )
-def test_messy_files_give_the_clean_tokens(tmp_path, encoding, column, newline, packed):
+def test_messy_files_give_the_clean_tokens(tmp_path, encoding, named, column, newline, packed):
     for name, content in (layouts(column) | {"plain.txt": CLEAN, "plain.md": CLEAN}).items():
         data, path = content.replace("\n", newline).encode(encoding), tmp_path / (name + ".gz" * packed)
         path.write_bytes(gzip.compress(data) if packed else data)
-        assert read(path) == CLEAN, name
+        assert read(path, encoding=named) == CLEAN, name
 
 
 def test_parquet_folders_globs_and_lists(tmp_path):
@@ -70,8 +63,6 @@ def test_parquet_folders_globs_and_lists(tmp_path):
     (folder / ".git/notes.txt").write_text("Hidden.")
     (folder / "picture.png").write_bytes(b"\x89PNG")
     datasets.Dataset.from_dict({"Text": [None, *TEXTS[1:]]}).to_parquet(tmp_path / "b.parquet")
-    (tmp_path / "c.parquet.gz").write_bytes(gzip.compress((tmp_path / "b.parquet").read_bytes()))
-    assert read([folder / "a.txt", tmp_path / "c.parquet.gz"]) == CLEAN
     paths = [folder / "a.txt", (tmp_path / "b.parquet").rename(folder / "sub/b.parquet")]
     for source in (folder, f"{tmp_path}/data*/**/*", paths, list(map(str, paths))):
         assert read(source) == CLEAN
@@ -91,7 +82,10 @@ def test_chats_in_every_format(tmp_path):
         ("a.csv", b"id,body\n1,Hello\n", r"\['id', 'body'\].*--column", {"column": "body"}, "Hello"),
         ("a.jsonl", b'{"text": "a", "Content": "b"}', "any of the columns.*--column", {"column": "content"}, "b"),
         ("a.txt", b"caf\xe9", "not UTF-8.*--encoding", {"encoding": "cp1252"}, "café"),
-        ("a.csv", b"text,a;text\nx,y;z\n", "any of.*--delimiter", {"delimiter": ";"}, "z"),
+        ("a.txt", "café".encode("utf-16"), "not UTF-8.*--encoding", {"encoding": "utf-16"}, "café"),
+        ("a.csv", b"id;text\n1;Hello\n", "'id;text'.*--delimiter", {"delimiter": ";"}, "Hello"),
+        ("a.csv", b"id;text\n1;Hi, you\n", "more cells.*--delimiter", {"delimiter": ";"}, "Hi, you"),
+        ("a.jsonl", b'{"body": "Hi", "by": [{"role": "editor"}]}', "--column", {"column": "body"}, "Hi"),
     ],
 )
 def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, name, content, message, answer, text):
@@ -101,23 +95,29 @@ def test_an_ambiguity_names_the_option_that_settles_it(tmp_path, name, content, 
     assert read(tmp_path / name, **answer) == text
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", b"id,text\n1,Hello, you\n", "Line 2.*more cells"),
-        ("a.csv", b'id,text\n1,"Hello\n2,you\n', "unclosed quote"),
-        ("a.json", b'[{"text": "a"}, {"text": ', "not JSON"),
-        ("a.txt.gz", gzip.compress(b"Some text. " * 99)[:-12], "damaged"),
-        ("a.txt", bytes(100), "binary"),
-        ("a.jsonl", b'[\n{"text": "a"}\n]', "Line 1 .*rename it to .json"),
-        ("a.csv", b"Reviews, May\nid,text\n1,Hello\n", "could be line 2, or 'Reviews, May'"),
-        ("a.csv", b"kind,body\ntext,Hello\n", "could be line 2.*--column"),
-        ("a.json", b'{"body": "Hello", "tags": ["news"]}', "row 1 of .*--column"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b"}\n{"body": "c"}', "row 3 of"),
-        ("a.parquet", b"PAR1 and no more", "damaged.*Parquet"),
-    ],
-    ids=["cells", "quote", "json", "gzip", "binary", "array", "title", "data row", "tags", "later row", "parquet"],
-)
+BROKEN = {
+    "cells": ("a.csv", b"id,text\n1,Hello, you\n", "row 1 of .*more cells"),
+    "unclosed quote": ("a.csv", b'id,text\n1,"Hello\n2,you\n', "unclosed"),
+    "stray quote": ("a.tsv", b'id\ttext\n1\tOne\n2\t"Hi," she said.\n', "row 2 of .*stray"),
+    "title": ("a.csv", b"Reviews, May\nid,text\n1,Hello\n", "'Reviews', 'May'.*header in line 1"),
+    "one name twice": ("a.csv", b"text,text\na,b\n", "two columns are called 'text'"),
+    "one key twice": ("a.jsonl", b'{"text": "a", "text": "b"}', "two columns are called 'text'"),
+    "Python's text": ("a.csv", b"""conversations\n"[{'from': 'human', 'value': 'hi'}]"\n""", "as a .jsonl file"),
+    "cut": ("a.json", b'[{"text": "a"}, {"text": ', "not JSON"),
+    "lines": ("a.json", b'{"text": "a"}\n{"text": "b"}', "a .jsonl file has a row on each line"),
+    "array": ("a.jsonl", b'[\n{"text": "a"}\n]', "row 1 of .*A .json file is one array"),
+    "wrapped": ("a.json", b'{"data": [{"text": "a"}]}', "'data'.*an array of rows"),
+    "by column": ("a.json", b'{"text": ["a", "b"]}', "Give each document a row"),
+    "later row": ("a.jsonl", b'{"text": "a"}\n\n{"body": "c"}', "row 3 of"),
+    "nested": ("a.jsonl", b"[" * 100_000, "row 1 of .*nested"),
+    "gzip": ("a.txt.gz", gzip.compress(b"Some text. " * 99)[:-12], "damaged"),
+    "gzip unsaid": ("a.jsonl", gzip.compress(b'{"text": "packed"}'), "needs its suffix"),
+    "binary": ("a.txt", bytes(100), "binary"),
+    "parquet": ("a.parquet", b"PAR1 and no more", "damaged.*Parquet"),
+}
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN.values(), ids=BROKEN)
 def test_a_broken_file_says_why(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
@@ -125,22 +125,41 @@ def test_a_broken_file_says_why(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "options", "texts"),
+    ("name", "content", "texts"),
     [
-        ("a.tsv", b'id\ttext\n1\t"It began\n2\tand ended."\n', {}, ['"It began', 'and ended."']),
-        ("a.tsv", b'id\ttext\n1\t"Hi," she said.\n2\t"Open\n3\tEnd', {}, ['"Hi," she said.', '"Open', "End"]),
-        ("a.tsv", b'id\ttext\n1\t"def f():\n\treturn"\n', {}, ["def f():\n\treturn"]),
-        ("a.csv", b'id, text\n1, "Hello, you"\n2, Bye\n', {}, ["Hello, you", "Bye"]),
-        ("a.csv", b"\xef\xbb\xbftext\nhello\n", {"encoding": "utf-8"}, ["hello"]),
-        ("a.txt", "café".encode("utf-8-sig"), {"encoding": "cp1252"}, ["café"]),
-        ("a.jsonl", b'{"text": "cut \\ud83d"}', {}, ["cut \ufffd"]),
-        ("a.jsonl", gzip.compress(b'{"text": "packed"}'), {}, ["packed"]),
+        ("a.tsv", b'id\ttext\n1\t"def f():\n\treturn"\n', ["def f():\n\treturn"]),
+        ("a.csv", b"id, text,,\n1,Bye,,\n", ["Bye"]),
+        ("a.jsonl", b'{"text": "cut \\ud83d"}', ["cut \ufffd"]),
+        ("a.json", b'[{"from": "ann", "text": "One"}, {"from": "bob", "text": "Two"}]', ["One", "Two"]),
+        ("a.json", json.dumps(CHAT).encode(), ["[user]Hi, you", "[assistant]Hello", ""]),
     ],
-    ids=["joined", "prose", "code", "spaces", "mark", "mark wins", "half an emoji", "no suffix"],
+    ids=["code", "unnamed columns", "half an emoji", "rows with a sender", "one chat"],
 )
-def test_files_as_people_save_them(tmp_path, name, content, options, texts):
+def test_files_as_people_save_them(tmp_path, name, content, texts):
     (tmp_path / name).write_bytes(content)
-    assert read(tmp_path / name, **options) == "<end>".join(texts)
+    assert read(tmp_path / name) == "<end>".join(texts)
+
+
+def test_data_that_is_named_like_a_description_is_read(tmp_path):
+    for name in ("license.txt", "state.txt"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "cover.png").write_bytes(b"x")
+    assert read(tmp_path) == "license.txt<end>state.txt"
+    (tmp_path / "state.json").write_text('["A speech."]')
+    assert read(f"{tmp_path}/*.json") == "A speech."
+
+
+def test_a_long_record_is_read_and_only_in_part_tokenised(tmp_path):
+    book, lengths = "The mill stopped. " * 600_000, []
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": book}))
+
+    def tokenizer(text, **_):
+        lengths.append(len(text))
+        return {"input_ids": [1] * 100}
+
+    for source in (tmp_path / "a.jsonl", [book]):
+        assert read_tokens(source, tokenizer, tiny.VOCAB, 100).shape == (1, 100)
+    assert len(lengths) == 2 and max(lengths) <= files.LONGEST_TEXT
 
 
 def test_a_datasets_folder_is_never_taken_for_its_readme(tmp_path):
@@ -182,10 +201,10 @@ def test_a_huge_record_is_refused_without_reading_it(tmp_path, name, start):
         check_source(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "a.jsonl.gz", "a.csv", "a.json", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.jsonl", "a.jsonl.gz", "a.csv", "a.parquet"])
 def test_a_large_file_is_sampled_evenly_in_bounded_memory(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(spread, "_WHOLE", 10_000)
-    monkeypatch.setattr(spread, "_PIECE", 1024)
+    monkeypatch.setattr(files, "LONGEST_TEXT", 100_000)
+    monkeypatch.setattr(sources, "_PIECE", 1024)
     rows, path = [f"{quarter}é" * 250 for quarter in "0123" for _ in range(5000)], tmp_path / name
     if name == "a.parquet":
         datasets.Dataset.from_dict({"text": rows}).to_parquet(path, batch_size=100)
@@ -194,10 +213,8 @@ def test_a_large_file_is_sampled_evenly_in_bounded_memory(tmp_path, monkeypatch,
             ".txt": "".join(rows),
             ".jsonl": "\n".join(json.dumps({"text": row}, ensure_ascii=False) for row in rows),
             ".csv": "\n".join(["text", *rows]),
-            ".json": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
         }[files.suffix(path)].encode()
         path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    monkeypatch.setattr(files, "_PLAIN_PIECE", 100_000)
 
     def sample(seed):
         def tokenizer(text, **_):
@@ -215,15 +232,3 @@ def test_a_large_file_is_sampled_evenly_in_bounded_memory(tmp_path, monkeypatch,
     assert 30_000 < len(first) < 100_000 and all(
         0.12 < first.count(quarter) / len(first) < 0.38 for quarter in range(4)
     )
-
-
-def test_sampling_long_rows_of_parquet_reads_only_those_that_it_wants(tmp_path):
-    rng = random.Random(0)
-    books = [rng.randbytes(50_000).hex() for _ in range(200)]
-    datasets.Dataset.from_dict({"text": books}).to_parquet(tmp_path / "books.parquet", batch_size=100)
-    tracemalloc.start()
-    drawn = [row["text"] for row, _ in spread.some_records(tmp_path / "books.parquet", 0.001, rng)]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert sorted(drawn) == sorted([books[0], books[100]])
-    assert peak < 2_000_000

@@ -66,7 +66,7 @@ def test_a_string_is_never_taken_for_text(name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n{oops', "Line 2"),
+        ("a.jsonl", b'{"text": "a"}\n{oops', "row 2"),
         ("a.jsonl", b'{"body": "a"}', r"columns \['body'\]"),
         ("a.txt", b"caf\xe9", "UTF-8"),
         ("a.docx", b"", r"\.jsonl"),

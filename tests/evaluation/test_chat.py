@@ -92,7 +92,7 @@ def test_the_built_in_set_has_every_kind_and_long_passages():
     ("name", "content"),
     [
         ("a.txt", "One\r\n\r\nTwo\r\n"),
-        ("a.csv", "id;Prompt\n1;One\n2;Two\n"),
+        ("a.csv", "id,Prompt\n1,One\n2,Two\n"),
         ("a.json", '["One", "Two"]'),
         ("a.jsonl", '{"prompt": "One"}\n{"prompt": "Two"}\n'),
         (
