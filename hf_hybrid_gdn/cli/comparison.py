@@ -38,7 +38,7 @@ def _continuation(student: HybridGDNForCausalLM, tokenizer: Tokenizer) -> str:
 
 def _tasks(student: HybridGDNForCausalLM) -> list[str]:
     has_room = student.config.max_position_embeddings >= _SHORTEST_FOR_RECORDS
-    return ["passkey", "records"] if has_room else ["passkey"]
+    return ["passkey", "records", "copy"] if has_room else ["passkey"]
 
 
 def evaluate_far(student: HybridGDNForCausalLM, teacher: PreTrainedModel, text: TextSource | None) -> Evaluation:

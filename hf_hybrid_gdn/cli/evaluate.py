@@ -12,12 +12,28 @@ from ..utils.outputs import check_free, new_output
 from .common import Debug, Device, Dtype, Text, console, errors, reporting_errors
 from .flags import TextFlags
 
+# Apart from 1, an error, and 2, a wrong option.
+_GATE_FAILED = 3
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def evaluate(
     model: Annotated[str, typer.Argument(help="Hub id or folder of any causal language model.")],
     teacher: Annotated[str | None, typer.Option(help="A model to compare with.")] = None,
+    questions: Annotated[
+        str | None, typer.Option(help="Your rows with a context, a question and perhaps an answer.")
+    ] = None,
+    keep_tokens: Annotated[
+        str | None, typer.Option(help="Budgets to score a student at, as in 1/2,1/4,1/8.", show_default="its own")
+    ] = None,
+    max_loss: Annotated[
+        str | None, typer.Option(help="As in 2%: name the smallest budget that loses no more, or exit with 3.")
+    ] = None,
+    report: Annotated[Path | None, typer.Option(help="Write a page with the lost answers in this .html file.")] = None,
+    cache_bits: Annotated[int | None, typer.Option(help="4, 8 or 16.", show_default="the student's")] = None,
+    window: Annotated[
+        int | None, typer.Option(help="Recent tokens seen exactly.", show_default="the student's")
+    ] = None,
     prompts: Annotated[
         str | None,
         typer.Option(help="Your prompts or chats: file, folder or Hub dataset.", show_default="a built-in set"),
@@ -46,7 +62,10 @@ def evaluate(
     """Measure MODEL's chat, recall, perplexity and cache size, beside its teacher's."""
     with reporting_errors(debug):
         print_json = str(json_file) == "-"
-        for path in filter(None, (None if print_json else json_file, heat_map, replies)):
+        outputs = list(filter(None, (None if print_json else json_file, heat_map, replies, report)))
+        if len({path.resolve() for path in outputs}) < len(outputs):
+            raise ValueError("Two of --json, --heat-map, --replies and --report name one file. Give each its own.")
+        for path in outputs:
             check_free(path, folder=False)
         if heat_map is not None and (heat_map.suffix.lower() not in _IMAGE_SUFFIXES or trials == 0):
             raise ValueError(f"--heat-map needs --trials above 0 and a name ending in {', '.join(_IMAGE_SUFFIXES)}.")
@@ -58,6 +77,11 @@ def evaluate(
             reading.source(text),
             # `evaluate` checks this source itself, since it knows more names for the column.
             prompts=None if prompts is None else reading.unchecked_source(prompts),
+            questions=None if questions is None else reading.unchecked_source(questions),
+            keep_tokens=keep_tokens,
+            cache_bits=cache_bits,
+            window=window,
+            max_loss=max_loss,
             tokens=tokens,
             lengths=lengths,
             trials=trials,
@@ -73,8 +97,10 @@ def evaluate(
             typer.echo(document)
         else:
             console.print(result, soft_wrap=False)
-            for warning in result.warnings:
-                errors.print(f"Warning: {warning}", style="yellow")
+            for each in result.budgets or [result]:
+                at = f" at keep_tokens={each.keep_tokens:g}" if result.budgets else ""
+                for warning in each.warnings:
+                    errors.print(f"Warning{at}: {warning}", style="yellow")
         if json_file is not None and not print_json:
             with new_output(json_file, folder=False) as file:
                 file.write_text(document, encoding="utf-8")
@@ -85,3 +111,8 @@ def evaluate(
             errors.print(f"Warning: {replies} was not written. {' '.join(result.notes)}", style="yellow")
         elif replies is not None:
             result.save_replies(replies)
+        if report is not None:
+            result.save_report(report)
+        if result.gate is not None:
+            (errors if print_json else console).print(result.gate.reason)
+            raise typer.Exit(0 if result.gate.passed else _GATE_FAILED)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..utils.templates import Tokenizer
+from ..utils.templates import Tokenizer, opening_tokens
 
 _COLOURS = ("red", "blue", "green", "yellow", "black", "white", "brown", "purple")
 
@@ -30,11 +30,12 @@ def hidden_in_filler(
     facts: Sequence[tuple[float, str]],
     ending: Sequence[str],
     generator: torch.Generator,
+    header: str | None = None,
 ) -> Probe:
     """`length` tokens that state each fact at its depth, from 0 (start) to 1 (end), and close with `ending`.
 
     The parts of `ending` are questions and answers in turn. The filler starts at a random place in `filler` [T], and
-    wraps around if that is too short.
+    wraps around if that is too short. A `header`, such as the start of a chat, stands in place of any BOS token.
     """
 
     def encode(text: str) -> list[int]:
@@ -47,7 +48,7 @@ def hidden_in_filler(
         # A space that is a token of its own belongs to the question: going on with "a number" is no failure to recall.
         scored += range(start + (not tokenizer.decode(closing[start : start + 1]).strip()), end)
 
-    opening = [token for token in tokenizer("")["input_ids"] if token == tokenizer.bos_token_id]
+    opening = opening_tokens(tokenizer) if header is None else encode(header)
     stated = [(depth, encode(fact)) for depth, fact in facts]
     room = length - len(opening) - len(closing) - sum(len(fact) for _, fact in stated)
     if room < 0:

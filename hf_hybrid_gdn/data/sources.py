@@ -208,3 +208,8 @@ def read_tokens(
 def windows(ids: Tensor, length: int) -> Tensor:
     """Cut each row of `ids` into disjoint windows, [n, length], dropping what is left over."""
     return ids[:, : ids.shape[1] // length * length].reshape(-1, length)
+
+
+def with_opening(rows: Tensor, opening: list[int]) -> Tensor:
+    """`rows` [n, T] with the `opening` tokens in place of their first."""
+    return torch.cat([rows.new_tensor(opening).expand(len(rows), -1), rows[:, len(opening) :]], 1)

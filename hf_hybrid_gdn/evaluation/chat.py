@@ -155,16 +155,14 @@ def _habits(prompts: Sequence[Prompt], answers: list[list[int]], texts: list[str
 
 def chat_scores(
     models: Sequence[PreTrainedModel],
+    answers: Sequence[list[list[int]]],
     tokenizer: Tokenizer,
     prompts: Sequence[Prompt],
     source: str,
     answer_tokens: int,
-    context: int,
-    progress: Callable[[int], object],
 ) -> ChatScores:
-    """`models` is the model and, if there is one, its teacher."""
+    """`models` is the model and, if there is one, its teacher, and `answers` are their `greedy_answers`."""
     stops = stop_tokens(models[-1], tokenizer)
-    answers = [greedy_answers(each, prompts, stops, answer_tokens, context, progress) for each in models]
     texts = [tokenizer.batch_decode(own, skip_special_tokens=True) for own in answers]
     habits = [_habits(prompts, *own, stops) for own in zip(answers, texts, strict=True)]
     if len(models) == 1:

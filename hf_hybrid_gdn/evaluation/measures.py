@@ -71,16 +71,24 @@ def answers_exactly(model: PreTrainedModel, probes: Sequence[Probe]) -> list[boo
     return correct
 
 
-def recall_cells(
-    model: PreTrainedModel, task: str, length: int, probes: Iterable[tuple[float, Probe]]
-) -> list[RecallCell]:
-    """The results of probes, each given with its depth, in five bands of depth. One batch is held at a time."""
-    outcomes: dict[float, collections.Counter[bool]] = collections.defaultdict(collections.Counter)
+def probe_outcomes(
+    model: PreTrainedModel, length: int, probes: Iterable[tuple[float, Probe]]
+) -> list[tuple[float, bool]]:
+    """Each probe's depth, as it was given, and whether the answer was right. One batch is held at a time."""
+    outcomes: list[tuple[float, bool]] = []
     waiting = iter(probes)
     while batch := list(itertools.islice(waiting, _rows_at_once(model, length))):
-        for (depth, _), right in zip(batch, answers_exactly(model, [probe for _, probe in batch]), strict=True):
-            outcomes[(int(depth * _DEPTH_BANDS) + 0.5) / _DEPTH_BANDS][right] += 1
-    return [RecallCell(task, length, band, counts[True], counts.total()) for band, counts in outcomes.items()]
+        depths, own = zip(*batch, strict=True)
+        outcomes += zip(depths, answers_exactly(model, own), strict=True)
+    return outcomes
+
+
+def recall_cells(task: str, length: int, outcomes: Iterable[tuple[float, bool]]) -> list[RecallCell]:
+    """Those outcomes in five bands of depth."""
+    bands: dict[float, collections.Counter[bool]] = collections.defaultdict(collections.Counter)
+    for depth, right in outcomes:
+        bands[(int(depth * _DEPTH_BANDS) + 0.5) / _DEPTH_BANDS][right] += 1
+    return [RecallCell(task, length, band, counts[True], counts.total()) for band, counts in bands.items()]
 
 
 @torch.no_grad()

@@ -1,10 +1,11 @@
-"""Recall by length and depth, as a heat map."""
+"""Recall by length and depth, and quality against cache."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from .rates import Rate
 from .tasks import TASKS
 
 
@@ -28,4 +29,22 @@ def heat_map(recall: Mapping[str, Sequence[Any]]) -> Figure:
             panel.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
             panel.set(title=f"{name}: {TASKS[task]}", xlabel="context, tokens", ylabel="depth of the key")
     figure.colorbar(image, ax=figure.axes, label="keys recalled, %")
+    return figure
+
+
+def quality_plot(
+    curves: Mapping[str, Sequence[tuple[float, Rate]]], teacher: Mapping[str, tuple[float, Rate]]
+) -> Figure:
+    """Each measure's share right, with its interval, against the cache in MB. A star is the teacher."""
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    panel = figure.subplots()
+    for name, points in curves.items():
+        sizes, rates = zip(*points, strict=True)
+        errors = [[100 * abs(rate.interval[side] - rate.rate) for rate in rates] for side in (0, 1)]
+        drawn = panel.errorbar(sizes, [100 * rate.rate for rate in rates], errors, marker="o", capsize=3, label=name)
+        if name in teacher:
+            panel.plot(teacher[name][0], 100 * teacher[name][1].rate, "*", markersize=13, color=drawn[0].get_color())
+    panel.set(xlabel="cache of one sequence, MB", ylabel="right, %", ylim=(-4, 104))
+    panel.set_xlim(left=0)
+    figure.legend(loc="outside right upper", frameon=False)
     return figure

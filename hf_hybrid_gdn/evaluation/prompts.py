@@ -36,9 +36,17 @@ class Prompt:
         return any(re.search(r"\bjson\b", str(message.get("content")), re.IGNORECASE) for message in instructions)
 
 
+def _stored() -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath("prompts.json").read_text(encoding="utf-8"))
+
+
+def built_in_passages() -> dict[str, str]:
+    return _stored()["passages"]
+
+
 def built_in_chats() -> list[Chat]:
     """Ordered so that the first few hold one of each kind."""
-    stored = json.loads(resources.files(__package__).joinpath("prompts.json").read_text(encoding="utf-8"))
+    stored = _stored()
 
     def filled(turn: str) -> str:
         return re.sub(r"<(\w+)>", lambda name: stored["passages"][name[1]], turn)

@@ -9,9 +9,12 @@ from pathlib import Path
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..model.checkpoint.atomic import staged
 from ..model.checkpoint.files import Report
 from ..utils.outputs import check_free, new_output
 from .chat import ChatScores
+from .gate import Gate
+from .questions.marking import QuestionScores
 from .rates import Rate
 from .replies import replies_page
 from .tasks import TASKS
@@ -82,6 +85,10 @@ class Evaluation:
         tokens: How many tokens the perplexity is over.
         overlapping_windows: How many windows of the text were left out because the model was calibrated on them.
         chat: The figures on chats, unless they were skipped.
+        questions: The figures on the user's questions, if any were given.
+        keep_tokens: The budget of a token-wise student, as it was scored.
+        budgets: If several were asked for, the whole result at each, the largest first. This result is that one.
+        gate: The outcome of `max_loss`.
         notes: What was skipped, and why.
         advice: What to try next if the model has lost too much.
 
@@ -100,6 +107,10 @@ class Evaluation:
     chat: ChatScores | None = None
     notes: list[str] = field(default_factory=list)
     advice: str = USUAL_ADVICE
+    questions: QuestionScores | None = None
+    keep_tokens: float | None = None
+    budgets: list["Evaluation"] = field(default_factory=list)
+    gate: Gate | None = None
 
     def _columns(self) -> dict[str, Scores]:
         return {"model": self.model} if self.teacher is None else {"teacher": self.teacher, "model": self.model}
@@ -107,6 +118,10 @@ class Evaluation:
     def probed(self) -> list[tuple[str, int]]:
         """Each task and length at which recall was measured."""
         return list(dict.fromkeys((cell.task, cell.length) for cell in self.model.recall))
+
+    def _question_losses(self) -> Iterator[str]:
+        if self.questions is not None and (paired := self.questions.paired) is not None and paired.interval[1] < 0:
+            yield f"On the questions the model is behind its teacher: {paired}."
 
     def _recall_losses(self, teacher: Scores) -> Iterator[str]:
         for task, length in self.probed():
@@ -149,7 +164,12 @@ class Evaluation:
         """A message, with the next thing to try, wherever recall or chat is far below the teacher's."""
         if self.teacher is None:
             return []
-        losses = [*self._recall_losses(self.teacher), *self._chat_losses(), *self._drift(self.teacher)]
+        losses = [
+            *self._question_losses(),
+            *self._recall_losses(self.teacher),
+            *self._chat_losses(),
+            *self._drift(self.teacher),
+        ]
         return [f"{loss} {self.advice}" for loss in losses]
 
     def to_dict(self) -> Report:
@@ -159,17 +179,38 @@ class Evaluation:
             other = self.teacher.recalled(task, length) if self.teacher else None
             own = self.model.recalled(task, length).to_dict(other)
             rates.append({"task": task, "length": length, "model": own, "teacher": other and other.to_dict()})
-        figures = dataclasses.asdict(dataclasses.replace(self, chat=None))
-        return figures | {"chat": self.chat and self.chat.to_dict(), "recall_rates": rates, "warnings": self.warnings}
+        figures = dataclasses.asdict(dataclasses.replace(self, chat=None, questions=None, budgets=[]))
+        return figures | {
+            "chat": self.chat and self.chat.to_dict(),
+            "questions": self.questions and self.questions.to_dict(),
+            "budgets": [each.to_dict() for each in self.budgets],
+            "recall_rates": rates,
+            "warnings": self.warnings,
+        }
 
     @classmethod
     def from_dict(cls, figures: Report) -> "Evaluation":
         """The inverse of `to_dict`, also after a passage through JSON."""
         fields = {each.name: figures[each.name] for each in dataclasses.fields(cls) if each.name in figures}
-        for name, kind in (("model", Scores), ("teacher", Scores), ("chat", ChatScores)):
+        for name, kind in (("model", Scores), ("teacher", Scores), ("chat", ChatScores), ("questions", QuestionScores)):
             if fields.get(name):
                 fields[name] = kind.from_dict(fields[name])  # type: ignore[attr-defined]
+        fields["budgets"] = list(map(cls.from_dict, fields.get("budgets", [])))
+        fields["gate"] = fields.get("gate") and Gate(**fields["gate"])
         return cls(**fields)
+
+    def _question_rows(self) -> Iterator[list[str]]:
+        if (questions := self.questions) is None:
+            return
+        right = "right" if questions.scored_by == "answers" else "as the teacher's"
+        yield _rate_row(f"answers {right}, of {questions.student.trials}", questions.student, questions.teacher)
+        invented = "wrong, with words not in the context"
+        if (paired := questions.paired) is None:
+            yield [invented, str(questions.invented)]
+            return
+        yield ["difference", "", str(paired), ""]
+        yield ["lost, and gained", "", f"{paired.lost}, {paired.gained}", ""]
+        yield [invented, str(questions.teacher_invented), str(questions.invented), ""]
 
     def _chat_rows(self) -> Iterator[list[str]]:
         if (chat := self.chat) is None:
@@ -182,13 +223,27 @@ class Evaluation:
 
     def rows(self) -> list[list[str]]:
         """The table's cells, header first. A rate has its 95% interval in brackets."""
+        if len(self.budgets) < 2:
+            return self._own_rows()
+        # The label, any teacher's figure, and then the model's at each budget.
+        shared = len(self._columns())
+        tables = [each._own_rows() for each in self.budgets]
+        rows = [[*same[0][:shared], *(row[shared] for row in same)] for same in zip(*tables, strict=True)]
+        rows[0][shared:] = [f"keep_tokens={each.keep_tokens:g}" for each in self.budgets]
+        return rows
+
+    def _own_rows(self) -> list[list[str]]:
         columns = self._columns().values()
 
         def compared(label: str, values: list[float], form: str) -> list[str]:
             share = [f"{values[1] / values[0]:.1%}" if values[0] else ""] if len(values) == 2 else []
             return [label, *map(form.format, values), *share]
 
-        rows = [["", *self._columns(), *["of the teacher's"] * (self.teacher is not None)], *self._chat_rows()]
+        rows = [
+            ["", *self._columns(), *["of the teacher's"] * (self.teacher is not None)],
+            *self._question_rows(),
+            *self._chat_rows(),
+        ]
         for task, length in self.probed():
             own = self.model.recalled(task, length)
             label = f"{TASKS[task]} at {length:,} tokens, {own.trials} trials"
@@ -211,7 +266,7 @@ class Evaluation:
         columns = (Column(name, justify="right") for name in header[1:])
         table = Table("", *columns, caption=Text(" ".join(self.notes)), caption_justify="left")
         for row in rows:
-            table.add_row(*row)
+            table.add_row(*map(Text, row))
         return table
 
     def save_heat_map(self, path: str | os.PathLike) -> None:
@@ -220,7 +275,17 @@ class Evaluation:
 
         if not self.model.recall:
             raise ValueError("No recall was measured, so there is nothing to draw. Evaluate with trials above 0.")
-        heat_map({name: scores.recall for name, scores in self._columns().items()}).savefig(path, dpi=120)
+        figure = heat_map({name: scores.recall for name, scores in self._columns().items()})
+        with staged(Path(path)) as file:
+            figure.savefig(file, dpi=120)
+
+    def save_report(self, path: str | os.PathLike) -> None:
+        """Write a new HTML page: quality against cache, and each lost answer with the passage that held it."""
+        from .page import report_page
+
+        check_free(Path(path), folder=False)
+        with new_output(Path(path), folder=False) as file:
+            file.write_text(report_page(self), encoding="utf-8")
 
     def save_replies(self, path: str | os.PathLike) -> None:
         """Write the answers side by side to a new Markdown file, the most different first."""

@@ -1,4 +1,5 @@
-"""Recall tasks: the kinds of RULER (Hsieh et al., arXiv 2404.06654) that can be generated, and look-alike records.
+"""Recall tasks: the kinds of RULER (Hsieh et al., arXiv 2404.06654) that can be generated, look-alike records,
+copying, and a chat about one document.
 
 Where RULER accepts a list in any order, the question here gives all of it but one item. Each trial then has one right
 answer, and is scored in a single pass.
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ..data.passkeys import Probe, hidden_in_filler, passkey_probe
-from ..utils.templates import Tokenizer
+from ..utils.templates import Tokenizer, opening_turns, render
+from .spans import KINDS, span_of
 
 TASKS = {
     "passkey": "pass key",
@@ -23,8 +25,14 @@ TASKS = {
     "variables": "variable tracking",
     "common_words": "common words",
     "records": "one of 16 records",
+    "copy": "copying a span",
+    "turns": "four turns of chat",
 }
-DEFAULT_TASKS = ("passkey", "multikey")
+DEFAULT_TASKS = ("passkey", "multikey", "copy")
+# In tokens. The first few of a span are given, so that the model knows where to begin.
+_LONGEST_SPAN, _GIVEN = 192, 4
+# From Unicode's private use area: where a chat's document and its answers go.
+_GAP = "\ue000"
 _KEYS = {"passkey": 1, "multikey": 4}
 _NOUNS = (
     *("anchor", "badger", "candle", "desert", "engine", "forest", "garden", "hammer", "island", "jacket", "kettle"),
@@ -113,6 +121,43 @@ def _puzzle_probe(
     return hidden_in_filler(tokenizer, filler, length, facts, puzzle.ending, generator)
 
 
+def _copy_probe(
+    kind: str, tokenizer: Tokenizer, filler: Tensor, length: int, depth: float, generator: torch.Generator
+) -> Probe:
+    rng = random.Random(int(torch.randint(2**62, (), generator=generator)))
+    size = max(min(length // 5, _LONGEST_SPAN), 2 * _GIVEN)
+    tokens = tokenizer(span_of(kind, 8 * size, rng), add_special_tokens=False)["input_ids"][:size]
+    span, start = tokenizer.decode(tokens).rstrip(), tokenizer.decode(tokens[:_GIVEN]).rstrip()
+    ending = [f"\n\nThe same {kind}, word for word:\n<{kind}>\n{start}", span[len(start) :]]
+    return hidden_in_filler(tokenizer, filler, length, [(depth, f"\n<{kind}>\n{span}\n</{kind}>\n")], ending, generator)
+
+
+def _as_text(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> str:
+    if (opening := opening_turns(tokenizer)) is not None:
+        return render(tokenizer, [*opening, *chat])
+    return (tokenizer.bos_token or "") + "".join(f"{turn['role'].title()}: {turn['content']}\n" for turn in chat)
+
+
+def _turns_probe(tokenizer: Tokenizer, filler: Tensor, length: int, depth: float, generator: torch.Generator) -> Probe:
+    """Each turn asks for another fact, and all must be right. The last asks for the one at `depth`."""
+    rng = random.Random(int(torch.randint(2**62, (), generator=generator)))
+    prices = dict(zip(rng.sample(_NOUNS, 4), rng.sample(range(100, 1000), 4), strict=True))
+    depths = [rng.random(), rng.random(), rng.random(), depth]
+    facts = [
+        (at, f"\nThe {item} costs {price} coins.\n") for at, (item, price) in zip(depths, prices.items(), strict=True)
+    ]
+    chat = []
+    for item in prices:
+        question = f"And the {item}?" if chat else f"{_GAP}\n\nWhat does the {item} cost?"
+        chat += [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": f"The {item} costs{_GAP} coins."},
+        ]
+    header, *between, _ = _as_text(tokenizer, chat).split(_GAP)
+    ending = [part for text, price in zip(between, prices.values(), strict=True) for part in (text, f" {price}")]
+    return hidden_in_filler(tokenizer, filler, length, facts, ending, generator, header)
+
+
 def probes(
     task: str, tokenizer: Tokenizer, filler: Tensor, length: int, trials: int, seed: int = 0
 ) -> Iterator[tuple[float, Probe]]:
@@ -122,5 +167,9 @@ def probes(
         depth = (trial + 0.5) / trials
         if task in _KEYS:
             yield depth, passkey_probe(tokenizer, filler, length, depth, _KEYS[task], generator)
+        elif task == "copy":
+            yield depth, _copy_probe(KINDS[trial % len(KINDS)], tokenizer, filler, length, depth, generator)
+        elif task == "turns":
+            yield depth, _turns_probe(tokenizer, filler, length, depth, generator)
         else:
             yield depth, _puzzle_probe(task, tokenizer, filler, length, depth, generator)

@@ -31,6 +31,7 @@ from .cache.layer_types import LINEAR
 from .cache.memory import fit_cache, note_call
 from .cache.sizes import attention_bytes, recurrent_bytes
 from .checkpoint.atomic import staged
+from .checkpoint.caches import load_cache, save_cache
 from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
 from .checkpoint.format_2.headwise import HeadwiseMemory
 from .checkpoint.format_2.window import WindowedGatedDeltaNet
@@ -438,10 +439,25 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             raise ImportError("Pushing with `memory_only` needs the hf-hybrid-gdn package: install it first.")
         return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
 
+    def save_cache(self, cache: Cache, path: str | os.PathLike, overwrite: bool = False) -> None:
+        """Write a cache that this student has filled to a safetensors file.
+
+        Example:
+            >>> student = HybridGDNForCausalLM.from_pretrained("student")
+            >>> student.save_cache(student(torch.tensor([[1, 2, 3]])).cache, "read.safetensors")
+            >>> student.load_cache("read.safetensors").get_seq_length()
+            3
+        """
+        save_cache(self, cache, Path(path), overwrite)
+
+    def load_cache(self, path: str | os.PathLike) -> DynamicCache:
+        """What `save_cache` wrote. Refused if it was filled by another student, or at another budget."""
+        return load_cache(self, Path(path))
+
     def generate(self, *args: object, **kwargs: Any) -> Any:
         """As in Transformers. Prompts with pictures go through the teacher's own class."""
         if self._is_about_media(kwargs, kwargs.get("cache")):
-            return self._seeing().generate(*args, **kwargs)
+            return self._seeing(kwargs.get("cache")).generate(*args, **kwargs)
         if self.vision is not None:  # its processor marks the tokens of pictures even where there are none
             kwargs = {name: value for name, value in kwargs.items() if not name.endswith("token_type_ids")}
         return super().generate(*args, **kwargs)
@@ -449,10 +465,10 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
     def _is_about_media(self, inputs: dict[str, Any], cache: Cache | None) -> bool:
         return has_media(inputs) or (self.vision is not None and holds_media(cache))
 
-    def _seeing(self) -> PreTrainedModel:
+    def _seeing(self, cache: Cache | None) -> PreTrainedModel:
         if self.vision is None:
             raise ValueError("This student takes text alone. Convert a vision-language teacher, without `keep`.")
-        return self.vision.around(self)
+        return self.vision.around(self, cache)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """The logits for the decoder's last hidden states, scaled and capped as the teacher's are."""
@@ -477,7 +493,9 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         if self._is_about_media(kwargs, cache):
             inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
             inputs |= {"inputs_embeds": inputs_embeds, "labels": labels}
-            return self._seeing()(**inputs, cache=cache, use_cache=use_cache, logits_to_keep=logits_to_keep, **kwargs)
+            return self._seeing(cache)(
+                **inputs, cache=cache, use_cache=use_cache, logits_to_keep=logits_to_keep, **kwargs
+            )
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,

@@ -40,6 +40,8 @@ def _lost(evaluation: Evaluation | None, context: int) -> str:
         return "Not measured. These weights have not been compared with the teacher's."
     model, teacher, chat = evaluation.model, evaluation.teacher, evaluation.chat
     sentences = []
+    if evaluation.questions is not None and (paired := evaluation.questions.paired) is not None:
+        sentences.append(f"On {paired.trials} of its maker's questions it differs from the teacher by {paired}.")
     if chat is not None and chat.agreement is not None:
         sentences.append(
             f"On the teacher's answers to {chat.prompts} chats it picks another token {1 - chat.agreement:.0%} of "
@@ -51,7 +53,8 @@ def _lost(evaluation: Evaluation | None, context: int) -> str:
     for task, length in longest.items():
         own, other = model.recalled(task, length), teacher.recalled(task, length)
         counts = f"{own.count} of {own.trials} right, the teacher {other.count}"
-        sentences.append(f"{TASKS[task].capitalize()} at {length:,} tokens: {counts}.")
+        doubt = ", too few trials to tell" if own.is_too_few_to_tell(other) else ""
+        sentences.append(f"{TASKS[task].capitalize()} at {length:,} tokens: {counts}{doubt}.")
     if longest and (farthest := max(longest.values())) < context:
         sentences.append(f"Recall beyond {farthest:,} tokens was not measured.")
     sentences.append(_perplexity(model, teacher, context))

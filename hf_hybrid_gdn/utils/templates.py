@@ -27,11 +27,22 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def render(tokenizer: Tokenizer, chat: Messages, tools: object = None, prompt: bool = False) -> str:
-    """The chat as text. With `prompt`, up to where the assistant is to speak."""
+def opening_tokens(tokenizer: Tokenizer | None) -> list[int]:
+    """The BOS token, if the tokenizer opens every text with one."""
+    return (
+        []
+        if tokenizer is None
+        else [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    )
+
+
+def render(
+    tokenizer: Tokenizer, chat: Messages, tools: object = None, prompt: bool = False, **variables: object
+) -> str:
+    """The chat as text. With `prompt`, up to where the assistant is to speak. `variables` are the template's."""
     template = _FIXED_DATE + tokenizer.get_chat_template(tools=tools)
     options = {"chat_template": template, "tools": tools, "add_generation_prompt": prompt}
-    return well_formed(tokenizer.apply_chat_template(list(chat), tokenize=False, **options))
+    return well_formed(tokenizer.apply_chat_template(list(chat), tokenize=False, **options, **variables))
 
 
 def prompt_ids(tokenizer: Tokenizer, chat: Messages, tools: object = None) -> list[int]:

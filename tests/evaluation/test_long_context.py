@@ -38,6 +38,12 @@ def solve(task, text):
         common = {word for word, _ in collections.Counter(re.findall(r"A vote for (\w+)", text)).most_common(3)}
         (missing,) = common - set(re.search(r"votes are (\w+), (\w+)", text).groups())
         return missing
+    if task == "copy":
+        kind, start = re.search(r"word for word:\n<(\w+)>\n(.{1,3}\S)", text, re.DOTALL).groups()
+        return re.search(rf"<{kind}>\n(.*)\n</{kind}>", text, re.DOTALL)[1].removeprefix(start).removeprefix(" ")
+    if task == "turns":
+        prices = dict(re.findall(r"\nThe (\w+) costs (\d+)", text))
+        return "".join(prices[item] for item in re.findall(r"(?:does|And) the (\w+)", text))
     *table, (name, _) = re.findall(r"Locker (\w+): (\d+)", text)
     assert len(dict(table)) == 16
     return dict(table)[name]
@@ -69,7 +75,7 @@ def test_only_one_batch_of_probes_is_held():
             most.append(len(alive))
             yield depth, probe
 
-    cells = measures.recall_cells(tiny.hybrid("G"), "passkey", 500, watched())
+    cells = measures.recall_cells("passkey", 500, measures.probe_outcomes(tiny.hybrid("G"), 500, watched()))
     assert [cell.trials for cell in cells] == [6] * 5 and max(most) <= 4
 
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import Cache, PreTrainedConfig
 
 from ..cache.layers import recurrent_layer
 from ..cache.memory import LayerMemory
@@ -95,6 +95,9 @@ class Mixer(nn.Module):
     def is_recordable(self, like: Tensor) -> bool:
         """Whether a step with activations `like` these is the same kernels every time, which a CUDA graph can hold."""
         return True
+
+    def check_cache(self, cache: Cache) -> None:
+        """Refuse a cache that can be seen to have been filled otherwise than this layer would fill it."""
 
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         """What the layer holds for one sequence, with activations of `dtype`. The state is fp32."""

@@ -72,6 +72,12 @@ class TokenWiseMixer(TokenWiseWeights):
             reach = pair_reach(heads.family, self.head_dim, rope[0].shape[-1])
         return settings._replace(reach=reach or 0, scaling=heads.scaling, softcap=heads.softcap)
 
+    def check_cache(self, cache: Cache) -> None:
+        filled = token_wise_layer(cache.layers[self.layer_idx]).settings
+        own = self.settings(self.counts(TokenLayout()))
+        if filled is not None and (filled.counts, filled.bits, filled.window) != (own.counts, own.bits, own.window):
+            raise ValueError("This cache was filled by another student, or at another budget. Read the text again.")
+
     def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
         return slot_bytes(self.settings(self.counts(TokenLayout())), length, dtype)
 

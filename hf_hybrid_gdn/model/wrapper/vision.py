@@ -20,12 +20,14 @@ def has_media(inputs: Keywords) -> bool:
 
 def holds_media(cache: Cache | None) -> bool:
     """Whether a call must go on in the teacher's class. Qwen-VL's positions lag behind the count after a picture."""
-    return cache is not None and getattr(cache, "holds_media", False) and cache.get_seq_length() > 0
+    return cache is not None and getattr(cache, "media", None) is not None and cache.get_seq_length() > 0
 
 
-def _mark_cache(whole: nn.Module, args: object, output: Any) -> None:
+def _mark_cache(whole: Any, args: object, output: Any) -> None:
+    """That lag belongs to the cache, though Transformers keeps it on the model."""
     if isinstance(output, dict) and output.get("cache") is not None:
-        output["cache"].holds_media = True
+        inner = vars(whole.base_model)
+        output["cache"].media = {"rope_deltas": inner["rope_deltas"]} if "rope_deltas" in inner else {}
 
 
 def _decoder_name(whole: PreTrainedModel) -> str:
@@ -71,7 +73,7 @@ class Vision(nn.Module):
         # It is no child, and so appears in no state dict.
         vars(self)["whole"] = whole
 
-    def around(self, student: PreTrainedModel) -> PreTrainedModel:
+    def around(self, student: PreTrainedModel, cache: Cache | None) -> PreTrainedModel:
         """The teacher's class, on the student's modules as they are now: peft and the quantisers replace some."""
         whole = self.whole
         whole.base_model._modules = self._modules | {self.decoder_name: student.model}
@@ -80,4 +82,5 @@ class Vision(nn.Module):
         # Caches and masks follow this configuration's `layer_types`.
         vars(whole.config)["text_config"] = student.config
         whole.generation_config = student.generation_config
+        vars(whole.base_model).update(getattr(cache, "media", None) or {})
         return whole

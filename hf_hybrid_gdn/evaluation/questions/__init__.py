@@ -1,0 +1,1 @@
+"""The user's own documents and questions: reading them, answering them, and marking the answers."""
