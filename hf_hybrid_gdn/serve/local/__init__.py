@@ -6,7 +6,7 @@ import socket
 import torch
 from transformers.utils import is_serve_available
 
-from ..utils.capacity import resolve_device, resolve_dtype
+from ...utils.capacity import resolve_device, resolve_dtype
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -24,7 +24,7 @@ def serve(
     """Answer requests for the model `name` until interrupted. It is a student, or an adapter of one."""
     if not is_serve_available():
         raise ModuleNotFoundError('Serving needs more packages. Run pip install "hf-hybrid-gdn[serve]".')
-    from .stock_server import StudentServer
+    from .server import StudentServer
 
     place = resolve_device(device)
     precision = resolve_dtype(dtype) or (torch.float32 if place.type == "cpu" else "auto")
