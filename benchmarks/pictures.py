@@ -15,7 +15,7 @@ from rows import append_row
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import hf_hybrid_gdn  # noqa: F401
-from hf_hybrid_gdn.evaluation.measures import bytes_held
+from hf_hybrid_gdn.evaluation.cache_size import bytes_held
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ("grace_hopper.jpg", "Minduka_Present_Blue_Pack.png", "logo2.png")

@@ -42,7 +42,7 @@ class Whole:
         return self.model.model(input_ids=context, use_cache=True).past_key_values
 
     def cache_bytes(self, cache):
-        from hf_hybrid_gdn.evaluation.measures import bytes_held
+        from hf_hybrid_gdn.evaluation.cache_size import bytes_held
 
         return bytes_held(cache)
 

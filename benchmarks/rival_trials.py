@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.data.sources import windows
 from hf_hybrid_gdn.evaluation import tasks
-from hf_hybrid_gdn.evaluation.measures import cache_bytes
+from hf_hybrid_gdn.evaluation.cache_size import cache_bytes
 
 # The end of each prompt, which is read only once the rest is compressed. It holds any task's questions and answers,
 # even where every digit is a token.

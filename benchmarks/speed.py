@@ -27,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import StoppingCriteria
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
-from hf_hybrid_gdn.evaluation.measures import cache_bytes
+from hf_hybrid_gdn.evaluation.cache_size import cache_bytes
 from hf_hybrid_gdn.model.cache.token_wise import TokenWiseCacheLayer
 from hf_hybrid_gdn.utils.capacity import device_name
 

@@ -211,11 +211,10 @@ def plan(
     notes = []
     if needs.get("sampling", 0) > card_bytes:
         notes.append("The teacher does not fit on this card to write its own text. Give `calibration`.")
-    if method.needs_whole_teacher:
-        if max(needs.get("polish", 0), needs.get("survey", 0)) > card_bytes:
-            notes.append("The survey and the polish need the whole teacher on the card, and it does not fit.")
-    elif needs.get("polish", 0) > card_bytes * budget.USABLE_MEMORY:
-        notes.append("The polish does not fit on this card and would be skipped, which leaves a poorer student.")
+    if needs.get("survey", 0) > card_bytes:
+        notes.append("The survey needs the whole teacher on the card, and it does not fit.")
+    elif needs.get("polish", 0) > card_bytes:
+        notes.append("The polish does not fit on this card. Without it (--polish-steps 0) the student is poorer.")
     if hasattr(design.checkpoint, "quantization_config"):
         notes.append("The teacher is quantised. Its weights are counted unpacked, as a conversion holds them.")
     # Where cards outnumber the key-value heads, several hold the same head.

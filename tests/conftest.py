@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub.utils import _cache_assets
 
 from tests import tiny
 
@@ -81,3 +82,9 @@ def replays(monkeypatch):
     calls, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: calls.append(replay(graph)))
     return calls
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_of_fingerprints(tmp_path_factory):
+    """For this process, which has read the variable already, and for those that it starts."""
+    os.environ["HF_ASSETS_CACHE"] = _cache_assets.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from hf_hybrid_gdn import HybridGDNForCausalLM, plan
 from hf_hybrid_gdn.cli import app
 from hf_hybrid_gdn.convert.recipe import Recipe
-from hf_hybrid_gdn.evaluation.measures import cache_bytes
+from hf_hybrid_gdn.evaluation.cache_size import cache_bytes
 from tests import families, tiny
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
@@ -59,7 +59,7 @@ def test_a_70b_model_is_planned_from_its_config_alone(tmp_path):
     assert figures["teacher"]["cache_bytes"]["131072"] == 40 * 2**30
     # 288 GB, less 141.1 of weights, hold three caches of 42.9. Less 163.3, they hold eleven of 11.0.
     assert figures["teacher"]["sequences"]["131072"] == 3 and figures["student"]["sequences"]["131072"] == 11
-    assert list(figures["engines"].values()) == [None] * 4 and "would be skipped" in figures["notes"][0]
+    assert list(figures["engines"].values()) == [None] * 4 and "polish does not fit" in figures["notes"][0]
 
     table = (
         CliRunner().invoke(app, ["plan", str(tmp_path), "--keep", "25%", "--window", "64", "--lengths", "32K"]).stdout

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -11,9 +11,20 @@ from huggingface_hub.errors import StrictDataclassError
 from rich.console import Console
 from safetensors import SafetensorError
 
-# Paths and generated text are printed as they are, not read as markup.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+from ..utils.terminal import printable
+
+
+class PlainConsole(Console):
+    """Prints paths, messages and generated text as they are: not as markup, and not as a terminal's commands."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
+
+    def print(self, *objects: object, **options: Any) -> None:
+        super().print(*(printable(each) if isinstance(each, str) else each for each in objects), **options)
+
+
+console, errors = PlainConsole(), PlainConsole(stderr=True)
 
 _USER_ERRORS = (
     *(ValueError, OSError, FloatingPointError, ImportError),

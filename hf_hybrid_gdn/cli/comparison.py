@@ -32,8 +32,15 @@ _SHORTEST_FOR_RECORDS = 512
 
 def _continuation(student: HybridGDNForCausalLM, tokenizer: Tokenizer) -> str:
     inputs = tokenizer(_PROMPT, return_tensors="pt", return_token_type_ids=False).to(student.device)
-    output = student.generate(**inputs, max_new_tokens=40, do_sample=False, pad_token_id=tokenizer.eos_token_id)
-    return "".join(c for c in tokenizer.decode(output[0], skip_special_tokens=True) if c.isprintable() or c == "\n")
+    output = student.generate(
+        **inputs,
+        max_new_tokens=40,
+        do_sample=False,
+        num_return_sequences=1,
+        return_dict_in_generate=False,
+        pad_token_id=tokenizer.eos_token_id,
+    )
+    return tokenizer.decode(output[0], skip_special_tokens=True)
 
 
 def _tasks(student: HybridGDNForCausalLM) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..data.sources import source_files
 from ..model import HybridGDNForCausalLM
 from ..publish.hub import check_destination
 from ..utils.capacity import resolve_device
@@ -12,6 +13,10 @@ from ..utils.outputs import check_free
 from .common import Debug, Device, Text, Token, reporting_errors
 from .finish import close, is_first_rank, is_saved_already, resumable, save, saved_student
 from .flags import ConversionFlags, PushFlags, Teacher, TextFlags
+
+
+def _share_a_file(first: object, second: object) -> bool:
+    return not set(map(Path.resolve, source_files(first))).isdisjoint(map(Path.resolve, source_files(second)))
 
 
 def convert(
@@ -34,6 +39,8 @@ def convert(
             check_free(out, folder=True)
         arguments = conversion.arguments(reading, resolve_device(device).type)
         scored = reading.source(text, token)
+        if scored is not None and (text == conversion.calibration or _share_a_file(scored, arguments["calibration"])):
+            raise ValueError("A student is not scored on its calibration text. Give --text other files, or none.")
         if upload.push:
             check_destination(upload.push, token, upload.overwrite)
         if not is_saved:

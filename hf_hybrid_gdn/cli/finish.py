@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 import typer
 
-from ..data.sources import TextSource
+from ..data.sources import TextSource, source_files
+from ..evaluation import Evaluation
 from ..model import HybridGDNForCausalLM
 from ..publish.hub import check_destination, upload
 from ..utils.identity import identity
@@ -54,7 +55,10 @@ def resumable(out: Path) -> Iterator[Path]:
 def _receipt(command: typer.Context, folder: Path) -> str:
     """Says that `command` wrote the student in `folder`. Where the student is then pushed makes no difference."""
     options = {name: value for name, value in command.params.items() if name not in _CLOSING_OPTIONS}
-    return identity(options | {"written": (folder / "config.json").stat().st_mtime_ns}, {})
+    texts = [path for name in ("calibration", "data") for path in source_files(options.get(name))]
+    models = [path for name in ("teacher", "student") if options.get(name) for path in Path(options[name]).glob("*.*")]
+    files = [*texts, *sorted(filter(Path.is_file, models)), folder / "config.json"]
+    return identity(options | {"files": [(path.stat().st_size, path.stat().st_mtime_ns) for path in files]}, {})
 
 
 def is_saved_already(out: Path, command: typer.Context) -> bool:
@@ -100,6 +104,13 @@ def push_folder(folder: Path, repo: str, token: str | None, private: bool, overw
     console.print(f"Pushed to {repo}.")
 
 
+def _objection_to_pushing(student: HybridGDNForCausalLM) -> str | None:
+    if not student.config.converted_layers:
+        return "The student has no GDN layer."
+    recorded = (student.conversion_report or {}).get("evaluation")
+    return recorded and next(Evaluation.from_dict(recorded["result"]).recall_losses(), None)
+
+
 def close(
     student: HybridGDNForCausalLM,
     out: Path,
@@ -110,15 +121,13 @@ def close(
 ) -> None:
     """What is left once the student is saved: its evaluation and, if it was asked for, the upload."""
     present(student, out, teacher, text, token)
-    if flags.push and not student.config.converted_layers:
-        raise ValueError(
-            f"The student has no GDN layer, so it was not pushed. To push it anyway: hybrid-gdn push {out}"
-        )
     if flags.push:
+        switches = ["--private"] * flags.private + ["--overwrite"] * flags.overwrite
+        by_hand = shlex.join(["hybrid-gdn", "push", str(out), flags.push, *switches])
+        if (objection := _objection_to_pushing(student)) is not None:
+            raise ValueError(f"{objection} So it was not pushed. To push it anyway: {by_hand}")
         try:
             push_folder(out, flags.push, token, flags.private, flags.overwrite)
         except (OSError, ValueError) as error:
-            switches = ["--private"] * flags.private + ["--overwrite"] * flags.overwrite
-            again = shlex.join(["hybrid-gdn", "push", str(out), flags.push, *switches])
-            raise OSError(f"{error}\nThe student is whole in {out}. To try again: {again}") from error
+            raise OSError(f"{error}\nThe student is whole in {out}. To try again: {by_hand}") from error
     shutil.rmtree(_unfinished(out), ignore_errors=True)

@@ -9,9 +9,9 @@ from typing import Annotated, cast
 
 import typer
 
-from ..convert.methods import choose_method
 from ..convert.options import INITS, SELECTIONS
-from ..data.sources import TextSource, check_source
+from ..convert.recipe import Recipe, recipe_name
+from ..data.sources import TextSource, check_has_text
 from ..model.layers.hooks import Keywords
 from ..model.options import parse_share
 from .common import FILES, HUB, MORE, Dtype, Overwrite, Private, integers
@@ -59,7 +59,7 @@ class TextFlags:
     def source(self, name: str | None, token: str | None = None) -> TextSource | None:
         if name is None:
             return None
-        check_source(source := self.unchecked_source(name, token))
+        check_has_text(source := self.unchecked_source(name, token))
         return source
 
 
@@ -102,6 +102,9 @@ class ConversionFlags:
     steps: Annotated[
         int | None, typer.Option(help="Alignment steps per layer.", show_default="the recipe's", rich_help_panel=MORE)
     ] = None
+    polish_steps: Annotated[
+        int | None, typer.Option(help="End-to-end steps.", show_default="the recipe's", rich_help_panel=MORE)
+    ] = None
     seed: Annotated[int, typer.Option(help="The same seed gives the same student.", rich_help_panel=MORE)] = 0
     tokenizer: Annotated[
         str | None, typer.Option(help="Hub id or folder.", show_default="the teacher's", rich_help_panel=MORE)
@@ -124,9 +127,6 @@ class ConversionFlags:
         if self.keep_heads is not None and ":" in self.keep_heads:
             pairs = [pair.replace(":", ",") for pair in self.keep_heads.split(",") if pair.strip()]
             arguments["keep_heads"] = [integers(pair, "Each layer:head of --keep-heads") for pair in pairs]
-        if (steps := arguments.pop("steps")) is not None:
-            method = choose_method(
-                self.keep_tokens, self.cache_bits, arguments["keep_heads"], arguments["keep"], self.window
-            )
-            arguments["recipe"] = dataclasses.replace(method.named_recipe(self.recipe, device_type), steps=steps)
+        steps = {name: count for name in ("steps", "polish_steps") if (count := arguments.pop(name)) is not None}
+        arguments["recipe"] = Recipe.named(recipe_name(self.recipe, device_type), **steps)
         return arguments

@@ -30,6 +30,6 @@ def polish_bytes(config: HybridGDNConfig, teacher_bytes: int, trained: int, toke
     }
 
 
-def fitting_plan(needs: dict[str, int], available: float) -> str:
-    """The first of the plans that fits, or "skip"."""
-    return next((name for name, needed in needs.items() if needed < available), "skip")
+def least_bytes(config: HybridGDNConfig, teacher_bytes: int, trained: int, tokens: int) -> int:
+    """What such training holds whatever its plan: the weights, the optimiser, and each block's input."""
+    return teacher_bytes + _TRAINED_BYTES * trained + 2 * tokens * config.hidden_size * config.num_hidden_layers

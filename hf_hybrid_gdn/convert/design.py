@@ -43,11 +43,8 @@ def design_for(source: Source, options: Options, device_type: str) -> Design:
         )
     selection = options.method.plan_selection(teacher)
 
-    recipe = options.recipe
-    # A recipe that is given field by field is taken at its word.
-    if not isinstance(recipe, Recipe):
-        parameters = Sizes.of(teacher, torch.float32).parameters
-        recipe = options.method.named_recipe(recipe, device_type).as_named_for(parameters)
+    parameters = Sizes.of(teacher, torch.float32).parameters
+    recipe = options.recipe_on(device_type).for_teacher(options.method.recipes, parameters)
     if options.init not in _ALIGNED_INITS or not recipe.steps:
         recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
     left_out = parts_left_out(checkpoint) if vision is None else []

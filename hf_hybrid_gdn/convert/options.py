@@ -13,10 +13,11 @@ from ..model.configuration_hybrid_gdn import READOUTS
 from ..model.options import check_choice
 from ..utils.capacity import resolve_dtype
 from ..utils.outputs import check_writable
+from ..utils.quantities import check_seed
 from ..utils.templates import Tokenizer
 from .methods import choose_method
 from .methods.base import Method
-from .recipe import Recipe
+from .recipe import Recipe, recipe_name
 
 INITS = ("taylor", "taylor_only", "align_only", "zero_gate", "small_gate", "copy")
 SELECTIONS = ("kl", "uniform", "ppl", "ga_s2")
@@ -51,9 +52,9 @@ class Options:
         check_choice("init", self.init, INITS)
         check_choice("selection", self.selection, SELECTIONS)
         check_choice("readout", self.readout, READOUTS)
-        method = self.method
-        if not isinstance(self.recipe, Recipe):
-            method.named_recipe(self.recipe, "cpu")
+        vars(self)["seed"] = check_seed(self.seed)
+        self.method  # noqa: B018 (choosing it checks its options)
+        self.recipe_on("cpu")
         resolve_dtype(self.dtype)
         if self.calibration is not None:
             check_source(self.calibration)
@@ -63,6 +64,9 @@ class Options:
     @functools.cached_property
     def method(self) -> Method:
         return choose_method(self.keep_tokens, self.cache_bits, self.keep_heads, self.keep, self.window, self.selection)
+
+    def recipe_on(self, device_type: str) -> Recipe:
+        return self.recipe if isinstance(self.recipe, Recipe) else Recipe.named(recipe_name(self.recipe, device_type))
 
     @property
     def hub(self) -> dict[str, object]:

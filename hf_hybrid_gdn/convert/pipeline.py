@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.overlap import fingerprint
+from ..data.overlap import store_fingerprints
 from ..data.sources import TextSource
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.checkpoint.files import Report
@@ -32,12 +32,13 @@ from ..utils.capacity import device_name, resolve_device, resolve_dtype
 from ..utils.identity import identity, tokenizer_settings, weights_mark
 from ..utils.loading import find_tokenizer, load_tokenizer
 from ..utils.templates import Tokenizer
+from ..utils.version import __version__
 from .design import Design, design_for
 from .job import TEXT, Job, Stopwatch
 from .layerwise import ConvertedLayer
 from .methods.base import Method
 from .options import Options
-from .stages import align_stage, alignment_is_final, picture_stage, polish_stage, sample_stage
+from .stages import align_stage, alignment_is_final, check_room, picture_stage, polish_stage, sample_stage
 from .text.calibration import Calibration, read_calibration
 
 _NOTHING_CONVERTED = (
@@ -96,6 +97,7 @@ def _warn_of_divergence(layers: Mapping[int, ConvertedLayer], used: Collection[i
 def _with_workspace(job: Job, method: Method, folder: str | os.PathLike, given: Calibration | None) -> Job:
     """The job with a workspace of its own in `folder`, named after all that its results depend on."""
     context = {
+        "version": __version__,
         "device": job.teacher.device.type,
         "teacher": job.teacher.config.to_dict() | {"teacher_name_or_path": None},
         "method": [type(method).__name__, method.learns_shares],
@@ -112,7 +114,6 @@ def _text_report(text: Calibration, given: bool) -> Report:
         "tokens": text.ids[text.held_out :].numel(),
         "held_out_tokens": text.ids[: text.held_out].numel(),
         "sequence_length": text.length,
-        "fingerprints": fingerprint(text.ids) if given else "",
     }
 
 
@@ -151,6 +152,8 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
     with watch.stage("total"), conversion_state(device):
         with watch.stage("loading"):
             tokenizer = _tokenizer(options, design.teacher)
+            if tokenizer is None:
+                design = dataclasses.replace(design, recipe=method.without_tokenizer(design.recipe))
             processor = _processor(options, design.teacher)
             given = ranks.broadcast(_given_text(options, design, tokenizer))
             stored = load_teacher(source, **options.hub)
@@ -185,6 +188,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
         mixers: dict[int, Mixer] = {}
 
         if selection.converted(job.config):
+            check_room(job, method, selection.converted(job.config))
             if options.workspace is not None:
                 job = _with_workspace(job, method, options.workspace, given)
             text = given
@@ -192,6 +196,8 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
                 with watch.stage("sampling"):
                     text = sample_stage(job, method)
             report["calibration"] = _text_report(text, given is not None)
+            if given is not None:
+                report["calibration"] |= ranks.broadcast(store_fingerprints(given.ids) if ranks.rank == 0 else None)
             if processor is not None:
                 with watch.stage("sampling"):
                     text, report["calibration"]["picture_tokens"] = picture_stage(job, text, processor)
@@ -202,9 +208,8 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
                 with watch.stage("selection"):
                     selection = method.select(job, text, {}, selection)
             with watch.stage("alignment"):
-                converted = selection.converted(job.config)
-                is_final = alignment_is_final(job, method, text, len(converted))
-                aligned = teacher.convertible if selection.compares_mixers else converted
+                is_final = alignment_is_final(job, method)
+                aligned = teacher.convertible if selection.compares_mixers else selection.converted(job.config)
                 layers, report["resumed_layers"] = align_stage(job, method, text, aligned, is_final)
             if selection.compares_mixers:
                 with watch.stage("selection"):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass
 
 _MAY_BE_ZERO = (
     "steps",
@@ -50,6 +51,7 @@ class Recipe:
             0 is 2,048, or the length of the longest training row if that is shorter.
         polish_reach: Unless 0, half of the long polishing steps take a single sequence with a gap in the student's
             positions, which then go up to this or to the teacher's context. It teaches recall from that far back.
+        origin: Set by `named`: the name, and the fields that were given with it.
 
     Example:
         >>> Recipe(steps=40).sequence_length
@@ -77,8 +79,11 @@ class Recipe:
     polish_short_length: int = 0
     far_limit: int = 0
     polish_reach: int = 0
+    origin: InitVar[tuple[str, frozenset[str]] | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, origin: tuple[str, frozenset[str]] | None) -> None:
+        # Not a field, so that it is neither compared nor reported. `dataclasses.replace` keeps it all the same.
+        vars(self)["origin"] = origin
         for field in dataclasses.fields(self):
             value, whole = getattr(self, field.name), field.type is int
             if field.type is bool:
@@ -99,15 +104,29 @@ class Recipe:
         steps = {name: math.ceil(getattr(self, name) * share) for name in ("steps", "polish_steps")}
         return dataclasses.replace(self, **steps)  # type: ignore[arg-type]
 
-    def as_named_for(self, parameters: int) -> "Recipe":
-        """What this recipe becomes when it is asked for by name, for a teacher with so many `parameters`."""
-        return self.for_size(parameters) if self == RECIPES["standard_heads"] else self
+    def for_teacher(self, names: Mapping[str, str], parameters: int) -> "Recipe":
+        """A named recipe as its name alone would be for this conversion, with only the changed fields kept.
+
+        `names` gives the recipes that the usual names stand for, and `parameters` the teacher's size.
+        """
+        if (origin := vars(self)["origin"]) is None:
+            return self
+        name, given = origin
+        changes = {
+            field: value
+            for field, value in dataclasses.asdict(self).items()
+            if field in given or value != getattr(RECIPES[name], field)
+        }
+        name = names.get(name, name)
+        usual = RECIPES[name].for_size(parameters) if name == "standard_heads" else RECIPES[name]
+        return dataclasses.replace(usual, origin=None, **changes)
 
     @classmethod
     def named(cls, name: str, **changes: float) -> "Recipe":
         """`paper`, `quick`, `standard`, or `quick_heads` and `standard_heads`, with any fields changed.
 
-        The last two are what the names `quick` and `standard` stand for unless the layers are pure GDN.
+        Unless the layers are pure GDN, a conversion takes `quick` and `standard` for the last two. It also shortens
+        `standard_heads` for a large teacher. The fields that you change stay as you gave them.
 
         Example:
             >>> Recipe.named("standard_heads", polish_steps=1000).sequence_length
@@ -115,7 +134,7 @@ class Recipe:
         """
         if name not in RECIPES:
             raise ValueError(f"Unknown recipe {name!r}. Choose one of: auto, {', '.join(RECIPES)}, or a Recipe(...).")
-        return dataclasses.replace(RECIPES[name], **changes)  # type: ignore[arg-type]
+        return dataclasses.replace(RECIPES[name], origin=(name, frozenset(changes)), **changes)  # type: ignore[arg-type]
 
 
 RECIPES = {
@@ -146,3 +165,9 @@ RECIPES = {
         polish_reach=32_768,
     ),
 }
+
+
+def recipe_name(name: str, device_type: str) -> str:
+    if name != "auto":
+        return name
+    return "standard" if device_type == "cuda" else "quick"

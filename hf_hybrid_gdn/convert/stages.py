@@ -12,7 +12,10 @@ from ..model.checkpoint.files import Report
 from ..model.layers.mixer import Mixer
 from ..teachers.wrapping import placed
 from ..training.workspace import Result
-from .align.polish import polish, polish_plan
+from ..utils.capacity import device_memory
+from ..utils.quantities import format_bytes
+from ..utils.templates import opening_tokens
+from .align.polish import check_polish_fits, polish
 from .job import PICTURES, PLANTING, POLISH, RELAXATION, TEXT, Job
 from .layerwise import ConvertedLayer, convert_layers
 from .methods.base import Method
@@ -30,7 +33,8 @@ def sample_stage(job: Job, method: Method) -> Calibration:
 
     tensors, held_out = job.workspace.once("text", compute, job.ranks)
     alphabets = span_alphabets(tensors["ids"], job.teacher.config.vocab_size, job.tokenizer)
-    return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets, tensors.get("short"))
+    opening = opening_tokens(job.tokenizer)
+    return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets, tensors.get("short"), opening)
 
 
 def picture_stage(job: Job, text: Calibration, processor: ProcessorMixin) -> tuple[Calibration, int]:
@@ -47,12 +51,21 @@ def picture_stage(job: Job, text: Calibration, processor: ProcessorMixin) -> tup
     return dataclasses.replace(text, ids=tensors["ids"]), len(tensors["table"])
 
 
-def alignment_is_final(job: Job, method: Method, text: Calibration, converted: int) -> bool:
+def check_room(job: Job, method: Method, converted: Sequence[int]) -> None:
+    """Refuse, before the first stage, a device that a later one cannot run on."""
+    teacher = job.teacher
+    if method.needs_whole_teacher and teacher.bytes > device_memory(teacher.device):
+        raise ValueError(
+            f"The survey needs the whole teacher, {format_bytes(teacher.bytes)}, on {teacher.device}, which has "
+            f"{format_bytes(device_memory(teacher.device))}. Use a larger device, or device='cpu'."
+        )
+    if job.recipe.polish_steps:
+        check_polish_fits(teacher, (method.empty_mixer(job, index) for index in converted), job.recipe)
+
+
+def alignment_is_final(job: Job, method: Method) -> bool:
     """Whether aligned layers can be held in the student's precision, which halves their memory: no polish follows."""
-    if method.needs_whole_teacher or job.dtype != job.teacher.dtype:
-        return False
-    mixers = dict.fromkeys(range(converted), method.empty_mixer(job, job.teacher.convertible[0]))
-    return not job.recipe.polish_steps or polish_plan(job.teacher, mixers, text, job.recipe) == "skip"
+    return not (method.needs_whole_teacher or job.recipe.polish_steps) and job.dtype == job.teacher.dtype
 
 
 def align_stage(
@@ -97,12 +110,9 @@ def polish_stage(
     report = None
     if job.ranks.rank == 0:
         relax = functools.partial(method.relaxation, job, generator=job.random(RELAXATION), is_polish=True)
-        may_skip = not method.needs_whole_teacher
         rates = {index: layer.rates for index, layer in layers.items()}
         with job.progress("Polishing", job.recipe.polish_steps) as progress:
-            mixers, report = polish(
-                job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress, may_skip, relax
-            )
+            mixers, report = polish(job.teacher, mixers, rates, text, job.recipe, job.random(POLISH), progress, relax)
     if job.ranks.size > 1:
         mixers = {index: placed(mixer, torch.device("cpu"), torch.float32) for index, mixer in mixers.items()}
         for mixer in mixers.values():

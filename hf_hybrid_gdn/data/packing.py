@@ -24,20 +24,21 @@ def check_token_ids(ids: Tensor, vocab_size: int) -> None:
         )
 
 
-def pack(documents: Iterable[tuple[list[int], list[int]]], length: int) -> Iterator[Row]:
+def pack(documents: Iterable[tuple[list[int], list[int]]], length: int, opening: Sequence[int] = ()) -> Iterator[Row]:
     """Rows of `length` tokens from (ids, labels) pairs. A document that reaches a row's end starts anew in the next.
 
-    The last row is filled up with an unscored document.
+    There it has the `opening` tokens again, if it began with them. The last row is filled up with an unscored document.
     """
     columns: dict[str, list[int]] = {"input_ids": [], "labels": [], "position_ids": []}
 
     def add(ids: list[int], labels: list[int]) -> Iterator[Row]:
-        start = 0
+        start, again = 0, list(opening) if ids[: len(opening)] == list(opening) else []
         while start < len(ids):
-            end = min(start + length - len(columns["labels"]), len(ids))
-            columns["input_ids"] += ids[start:end]
-            columns["labels"] += labels[start:end]
-            columns["position_ids"] += range(end - start)
+            prefix = again if start else []
+            end = min(start + length - len(columns["labels"]) - len(prefix), len(ids))
+            columns["input_ids"] += prefix + ids[start:end]
+            columns["labels"] += [IGNORED] * len(prefix) + labels[start:end]
+            columns["position_ids"] += range(len(prefix) + end - start)
             if len(columns["labels"]) == length:
                 yield {name: torch.tensor(column) for name, column in columns.items()}
                 for column in columns.values():

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils.templates import Tokenizer
+from ..utils.templates import Tokenizer, opening_tokens
+from ..utils.terminal import printable
 from . import files
 from .chats import without_nulls
 from .documents import Document, find_document, tokenise
@@ -76,6 +77,12 @@ def check_source(source: object) -> None:
         raise TypeError(f"Cannot read text from {type(text.source).__name__}. Pass {_KINDS}.")
 
 
+def check_has_text(source: TextSource) -> None:
+    """Refuse a source that is empty or cannot be reached. It reads the first document, from the Hub if need be."""
+    if next(documents(source), None) is None:
+        raise ValueError(f"There is no text in {source.source}: it is empty. Give at least a sentence.")
+
+
 def open_dataset(source: object, token: str | bool | None = None) -> Any:
     """The rows of a Hub dataset or of a dataset with splits. Any other source is returned as it is."""
     if is_hub_id(source):
@@ -114,15 +121,15 @@ def records(text: TextSource, generator: torch.Generator | None = None) -> Itera
         yield f"row {index + 1} of the data", without_nulls(record) if hasattr(rows, "features") else record
 
 
-def _pieces(document: Document, longest: int) -> Iterable[Document]:
-    if not isinstance(document, str):
+def _pieces(document: Document, size: int, whole_up_to: int = 0) -> Iterable[Document]:
+    if not isinstance(document, str) or len(document) <= whole_up_to:
         return [document]
-    return (document[start : start + longest] for start in range(0, len(document), longest))
+    return (document[start : start + size] for start in range(0, len(document), size))
 
 
 def _sample(found: Iterator[Document], characters: int, rng: random.Random) -> Iterable[Document]:
     """A small collection whole and in order. Of a larger one, a fair sample of `characters`, in random order."""
-    first, size = [], 0
+    first, size = list[Document](), 0
     while size <= files.LONGEST_TEXT:
         if (document := next(found, None)) is None:
             return first
@@ -145,7 +152,8 @@ def documents(
     """Each text, chat or row of token ids. The other arguments are those of `read_documents`."""
     each = (find_document(record, text.column, place) for place, record in records(text, generator))
     # A very long string is cut as a file is, so that no more of it is tokenised than is needed.
-    found = (piece for document in each if document is not None for piece in _pieces(document, files.LONGEST_TEXT))
+    present = (document for document in each if document is not None)
+    found = (piece for document in present for piece in _pieces(document, 8 * _PIECE, files.LONGEST_TEXT))
     if tokens is None or not source_files(text):
         return found
     rng = random.Random(0 if generator is None else generator.initial_seed())
@@ -172,7 +180,7 @@ def announce_text(source: object, tokenizer: Tokenizer, read: list[list[int]], i
     start = f" The first begins {tokenizer.decode(read[0][:80])[:80]!r}." if read and tokenizer else ""
     count = "1 document" if len(read) == 1 else f"{len(read):,} documents"
     amount = f"{'' if is_whole else 'a part, '}{count} of {sum(map(len, read)):,} tokens"
-    print(f"Read {amount}{origin}.{start}", file=sys.stderr)
+    print(printable(f"Read {amount}{origin}.{start}"), file=sys.stderr)
 
 
 def read_tokens(
@@ -210,6 +218,11 @@ def windows(ids: Tensor, length: int) -> Tensor:
     return ids[:, : ids.shape[1] // length * length].reshape(-1, length)
 
 
-def with_opening(rows: Tensor, opening: list[int]) -> Tensor:
+def opening_for(source: object, tokenizer: Tokenizer | None) -> list[int]:
+    """What each row that is cut from the source must start with. A tensor of token ids is taken as it is."""
+    return [] if isinstance(TextSource.of(source).source, Tensor) else opening_tokens(tokenizer)
+
+
+def with_opening(rows: Tensor, opening: Sequence[int]) -> Tensor:
     """`rows` [n, T] with the `opening` tokens in place of their first."""
     return torch.cat([rows.new_tensor(opening).expand(len(rows), -1), rows[:, len(opening) :]], 1)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from transformers import TrainingArguments
 
 from ..model.options import check_choice
-from ..utils.quantities import token_count
+from ..utils.quantities import check_seed, token_count
 
 STAGES = ("kl", "align")
 DIRECTIONS = ("forward", "reverse")
@@ -40,6 +40,7 @@ class HybridDistillationArguments(TrainingArguments):
     teacher_tokens: int | str = _option("4M", "The most tokens that the teacher writes. Beyond that they are reused.")
     fade_readout: bool = _option(False, "Fade an orthogonal read out, so that the student ends as plain GDN.")
 
+    seed: int = _option(42, "Fixes the order of the rows, and the teacher's text.")
     per_device_train_batch_size: int = _option(4, "Rows per device and step.")
     warmup_steps: float = _option(0.02, "Steps of warm-up or, below 1, their share of all steps.")
     adam_beta2: float = _option(0.95, "AdamW's second beta.")
@@ -67,4 +68,9 @@ class HybridDistillationArguments(TrainingArguments):
                 raise ValueError(f"`{name}` must be 0 or more, or None for the default, not {getattr(self, name)}.")
         if self.stage == "align" and self.cross_entropy_weight:
             raise ValueError("The align stage makes no predictions. Use stage='kl' with `cross_entropy_weight`.")
+        self.seed = check_seed(self.seed)
         super().__post_init__()
+
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """A share is rounded down. Warm-up starts at a rate of 0, which would waste a short run's first step."""
+        return int(self.warmup_steps * (num_training_steps if self.warmup_steps < 1 else 1))

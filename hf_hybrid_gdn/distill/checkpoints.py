@@ -9,7 +9,9 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import sort_checkpoints
 
-_RATES_NAME = "learning_rates.json"
+from ..model.checkpoint.files import Report
+
+_RUN_NAME = "distillation.json"
 
 
 def _is_finished(checkpoint: Path) -> bool:
@@ -44,18 +46,24 @@ def last_whole_checkpoint(folder: str | Path) -> Path | None:
     return next(filter(_is_whole, map(Path, reversed(sort_checkpoints(str(folder))))), None)
 
 
-def save_rates(checkpoint: Path, rates: dict[str, float]) -> None:
+def save_run(checkpoint: Path, rates: dict[str, float], inputs: Report) -> None:
     """Default rates follow the weights, which will have moved by the time the run is resumed."""
     checkpoint.mkdir(parents=True, exist_ok=True)
-    (checkpoint / _RATES_NAME).write_text(json.dumps(rates, indent=1), encoding="utf-8")
+    (checkpoint / _RUN_NAME).write_text(json.dumps({"inputs": inputs, "rates": rates}, indent=1), encoding="utf-8")
 
 
-def load_rates(checkpoint: Path, expected: dict[str, float]) -> dict[str, float]:
-    if not _is_whole(checkpoint) or not (checkpoint / _RATES_NAME).exists():
+def load_run(checkpoint: Path, rates: dict[str, float], inputs: Report) -> dict[str, float]:
+    """The checkpoint's rates. Refused unless its run had these `inputs`, and trained the weights that have `rates`."""
+    if not _is_whole(checkpoint) or not (checkpoint / _RUN_NAME).exists():
         raise ValueError(
             f"{checkpoint} is not a whole checkpoint of a distillation. resume_from_checkpoint=True finds the last one."
         )
-    rates = json.loads((checkpoint / _RATES_NAME).read_text(encoding="utf-8"))
-    if rates.keys() != expected.keys():
+    run = json.loads((checkpoint / _RUN_NAME).read_text(encoding="utf-8"))
+    if run["rates"].keys() != rates.keys():
         raise ValueError(f"The run in {checkpoint} trained other weights. Resume it with the same stage and options.")
-    return rates
+    if changed := [f"`{name}`" for name, value in inputs.items() if run["inputs"].get(name) != value]:
+        raise ValueError(
+            f"The run in {checkpoint} had another {' and '.join(changed)}. Resume it with the same, or load the "
+            "student from that folder and start a new run."
+        )
+    return run["rates"]

@@ -24,7 +24,7 @@ from ..data.sources import (
     source_files,
 )
 from ..training.stepping import seeded
-from ..utils.templates import Tokenizer
+from ..utils.templates import Tokenizer, opening_tokens
 
 _SHUFFLED_TOKENS = 2_000_000
 _TOKENS_PER_PASS = 32_000_000
@@ -73,7 +73,7 @@ def packed_rows(
         ([*ids, end], [*labels, end]) if ids is labels and end not in (None, ids[-1]) else (ids, labels)
         for ids, labels in read_documents(source, tokenizer, tokens, generator)
     )
-    return pack(filter(_has_labels, documents), length)
+    return pack(filter(_has_labels, documents), length, opening_tokens(tokenizer))
 
 
 def announce_start(source: object, tokenizer: Tokenizer) -> None:

@@ -5,8 +5,13 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerState
 from ..model import HybridGDNConfig
 
 
-def check_fadable(config: HybridGDNConfig) -> None:
-    if getattr(config, "readout", None) != "orthogonal":
+def check_fadable(model: PreTrainedModel) -> None:
+    if hasattr(model, "peft_config"):
+        raise ValueError(
+            "An adapter cannot save a fade of the readout, and would load with the read that it began with. "
+            "Fade without LoRA, as with `mixers_only`, and train the adapter afterwards."
+        )
+    if getattr(model.config, "readout", None) != "orthogonal":
         raise ValueError(
             "The student's read is plain, so there is nothing to fade. Convert with readout='orthogonal', "
             "or set config.readout = 'orthogonal'."
@@ -32,7 +37,7 @@ class FadeReadout(TrainerCallback):
         self, args: object, state: TrainerState, control: object, model: PreTrainedModel, **_: object
     ) -> None:
         if not state.global_step:
-            check_fadable(model.config)
+            check_fadable(model)
 
     def on_step_begin(
         self, args: object, state: TrainerState, control: object, model: PreTrainedModel, **_: object

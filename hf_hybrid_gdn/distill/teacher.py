@@ -36,7 +36,7 @@ def recorded_teacher(config: HybridGDNConfig) -> str:
     try:
         config_fields(name, **hub_options(name, config))
     except (OSError, ValueError) as error:
-        raise OSError(f"The student's teacher, {name}, cannot be found. Pass teacher=... (--teacher).") from error
+        raise OSError(f"The student's teacher cannot be found: {error} Pass teacher=... (--teacher).") from error
     return name
 
 

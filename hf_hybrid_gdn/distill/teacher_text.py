@@ -7,12 +7,14 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from ..convert.methods.base import Method
+from ..convert.recipe import RECIPES
 from ..convert.text.calibration import Calibration
 from ..data.repeats import span_alphabets
 from ..training.ranks import Ranks
 from ..training.stepping import seeded
 from ..training.workspace import Result, Workspace
-from ..utils.identity import identity
+from ..utils.identity import identity, tokenizer_settings
+from ..utils.templates import opening_tokens
 from .arguments import HybridDistillationArguments
 from .data import RowStream
 
@@ -27,7 +29,7 @@ def teacher_text(
     tokens = math.ceil(min(rows.tokens * rows.teacher_share, int(args.teacher_tokens)))
     steps = math.ceil(tokens / rows.length)
     recipe = dataclasses.replace(
-        method.named_recipe("standard", "cuda"),
+        RECIPES[method.recipes.get("standard", "standard")],
         # The row that a conversion would hold out is trained on too.
         tokens=max(steps - 1, 1) * rows.length,
         held_out_tokens=rows.length,
@@ -36,7 +38,7 @@ def teacher_text(
         polish_length=rows.length,
     )
     settings = {"tokens": tokens, "length": rows.length, "method": type(method).__name__, "seed": rows.seed}
-    name = "text-" + identity(settings, teacher.state_dict())
+    name = "text-" + identity(settings | {"tokenizer": tokenizer_settings(rows.tokenizer)}, teacher.state_dict())
     workspace = Workspace(None if args.save_strategy == "no" else Path(args.output_dir) / "teacher_text")
 
     def write() -> Result:
@@ -46,4 +48,6 @@ def teacher_text(
     tensors = workspace.once(name, write, ranks).tensors
     ranks.close()
     alphabets = span_alphabets(tensors["ids"], teacher.config.vocab_size, rows.tokenizer)
-    return Calibration(tensors["ids"], 0, recipe.repeats, alphabets, tensors.get("short"))
+    return Calibration(
+        tensors["ids"], 0, recipe.repeats, alphabets, tensors.get("short"), opening_tokens(rows.tokenizer)
+    )

@@ -1,6 +1,7 @@
 """`HybridDistillationTrainer`."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from ..convert.methods import method_of
 from ..data.packing import Collator
 from ..data.sources import check_source
 from ..model import HybridGDNConfig
+from ..model.checkpoint.files import Report
 from ..model.layers.hooks import Keywords
 from ..teachers.loading import Source
 from ..training.divergence import Divergence
@@ -28,6 +30,7 @@ from ..utils.templates import Tokenizer
 from . import checkpoints, data
 from .arguments import HybridDistillationArguments
 from .fade import FadeReadout, check_fadable
+from .inputs import run_inputs
 from .objectives import Batch, Objective, alignment_loss, gathered, prediction_loss, scored_positions
 from .teacher import check_teacher, place_teacher, recorded_teacher
 from .teacher_text import teacher_text
@@ -110,7 +113,11 @@ class HybridDistillationTrainer(Trainer):
         if args.process_index == 0:
             data.announce_start(train_dataset, self.processing_class)
         usual = 4096 if args.stage == "kl" and args.device.type == "cuda" else 512
-        self.sequence_length = min(args.sequence_length or usual, student.config.max_position_embeddings)
+        context = student.config.max_position_embeddings
+        self.sequence_length = args.sequence_length or min(usual, context)
+        if self.sequence_length > context:
+            raise ValueError(f"The student's context is {context:,} tokens. Keep `sequence_length` within it.")
+        self._source = train_dataset
 
         collator, rows = Collator(student.config.vocab_size, data_collator), self._training_rows(train_dataset)
         super().__init__(model, args, collator, rows, self._scored_rows(eval_dataset), self.processing_class, **options)
@@ -171,7 +178,7 @@ class HybridDistillationTrainer(Trainer):
         if self.train_dataset is None:
             raise ValueError("Streamed, large or teacher-written text needs a budget. Set `tokens` or `max_steps`.")
         if self.args.fade_readout and not resume_from_checkpoint:
-            check_fadable(self.student.config)
+            check_fadable(self.model)
         if self._weights is None and not self.is_fsdp_enabled:
             self._set_up()
         folder = Path(self.args.output_dir)
@@ -180,7 +187,7 @@ class HybridDistillationTrainer(Trainer):
             if resume_from_checkpoint is None:
                 raise ValueError(f"{folder} holds no whole checkpoint. Leave out resume_from_checkpoint to start anew.")
         if resume_from_checkpoint:
-            self._rates = checkpoints.load_rates(Path(resume_from_checkpoint), self._rates)
+            self._rates = checkpoints.load_run(Path(resume_from_checkpoint), self._rates, self._inputs)
         if isinstance(rows := self.train_dataset, data.RowStream) and rows.teacher_share and rows.written is None:
             rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1), self._method)
         self._check_can_learn()
@@ -199,6 +206,10 @@ class HybridDistillationTrainer(Trainer):
         runs = [*report.get("distillation", []), run]
         self.student.conversion_report = report | {"distillation": runs, "weights": weights_mark(self.student)}
         return result
+
+    @functools.cached_property
+    def _inputs(self) -> Report:
+        return run_inputs(self.args, self.student.config, self.teacher, self._source, self.processing_class)
 
     def _check_can_learn(self) -> None:
         config = self.student.config
@@ -233,7 +244,7 @@ class HybridDistillationTrainer(Trainer):
         self._check_finite()
         folder = Path(self._get_output_dir(trial)) / f"checkpoint-{self.state.global_step}"
         if self.args.should_save:
-            checkpoints.save_rates(folder, self._rates)
+            checkpoints.save_run(folder, self._rates, self._inputs)
         try:
             super()._save_checkpoint(model, trial)
         except RuntimeError as error:

@@ -9,14 +9,15 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from ..utils.templates import Tokenizer
+from .cache_size import cache_bytes
 from .chat import ChatScores, chat_scores, greedy_answers
-from .measures import cache_bytes, perplexity_by_position, probe_outcomes, recall_cells
+from .measures import perplexity_by_position, probe_outcomes, recall_cells
 from .prompts import Prompt
 from .questions.answering import answer_questions
 from .questions.marking import QuestionScores
 from .questions.outcomes import marked_answers
 from .questions.reading import Document
-from .results import PositionBand, RecallCell
+from .results import PositionBand, RecallCell, Scores
 from .tasks import probes
 
 
@@ -30,6 +31,9 @@ class Sitting:
     by_position: list[PositionBand]
     replies: list[list[int]]
     answers: list[list[str]]
+
+    def scores(self, perplexity: float) -> Scores:
+        return Scores(perplexity, self.recall, self.cache_bytes, self.by_position)
 
 
 @dataclass(frozen=True)

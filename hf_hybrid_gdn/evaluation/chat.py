@@ -118,6 +118,7 @@ def greedy_answers(
                 max_new_tokens=budget,
                 do_sample=False,
                 num_beams=1,
+                num_return_sequences=1,
                 eos_token_id=stops or None,
                 pad_token_id=stops[0] if stops else 0,
                 use_cache=True,

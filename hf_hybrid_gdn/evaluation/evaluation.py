@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..convert.methods import method_of
-from ..data.overlap import overlaps
-from ..data.sources import TextSource, check_source, read_tokens, windows, with_opening
+from ..data.overlap import overlaps, stored_fingerprints
+from ..data.sources import check_source, opening_for, read_tokens, windows, with_opening
 from ..model import HybridGDNConfig
 from ..model.options import check_choice, parse_share
 from ..teachers.loading import Source, load_language_model
@@ -22,8 +22,8 @@ from ..teachers.parity import evaluating
 from ..teachers.sampling import stop_tokens
 from ..utils.capacity import out_of_memory_advice, resolve_device, resolve_dtype
 from ..utils.loading import config_fields, explaining_config, find_tokenizer
-from ..utils.quantities import parse_lengths
-from ..utils.templates import Tokenizer, opening_tokens
+from ..utils.quantities import check_seed, parse_lengths
+from ..utils.templates import Tokenizer
 from .bench import Bench, Probing, Sitting
 from .budgets import Budget, at_budget, read_budgets
 from .gate import Evidence, judge
@@ -32,7 +32,7 @@ from .prompts import read_prompts
 from .questions.reading import read_questions
 from .rates import Paired
 from .record import record_evaluation
-from .results import USUAL_ADVICE, Evaluation, Scores
+from .results import USUAL_ADVICE, Evaluation
 from .tasks import DEFAULT_TASKS, TASKS
 
 _WINDOW = 512
@@ -78,7 +78,7 @@ def _text_windows(
 def _held_out(model: PreTrainedModel, rows: Tensor) -> tuple[Tensor, int]:
     """The rows that the model was not calibrated on, and how many others there were."""
     report = getattr(model, "conversion_report", None) or {}
-    seen = overlaps(rows, report.get("calibration", {}).get("fingerprints", ""))
+    seen = overlaps(rows, stored_fingerprints(report.get("calibration", {})))
     if seen.all() or seen.float().mean() > 0.25:
         raise ValueError(
             f"The model was calibrated on this text: {int(seen.sum())} of its {len(rows)} windows overlap. "
@@ -122,11 +122,6 @@ def _recorded_teacher(config: PreTrainedConfig) -> str | None:
     return config.teacher_name_or_path if config.model_type == HybridGDNConfig.model_type else None
 
 
-def _opened(rows: Tensor, text: object, tokenizer: Tokenizer) -> Tensor:
-    """Many models are lost in a row that does not open as their texts do. Token ids are taken as they are."""
-    return rows if isinstance(TextSource.of(text).source, Tensor) else with_opening(rows, opening_tokens(tokenizer))
-
-
 def _evidence(config: PreTrainedConfig, result: Evaluation, own: Sitting, teacher: Sitting) -> Evidence:
     """The user's questions if there are any, and otherwise all the probes."""
     paired, teacher_right = Paired.of(own.trials, teacher.trials), sum(teacher.trials)
@@ -149,9 +144,8 @@ def _measure(
             own = bench.sit(model, f"model at {budget['keep_tokens']:g}" if len(budgets) > 1 else "model")
             figures = text_scores(model, rows, *models[1:])
             result = Evaluation(
-                model=Scores(figures["perplexity"], own.recall, own.cache_bytes, own.by_position),
-                teacher=teacher
-                and Scores(figures["teacher_perplexity"], teacher.recall, teacher.cache_bytes, teacher.by_position),
+                model=own.scores(figures["perplexity"]),
+                teacher=None if teacher is None else teacher.scores(figures["teacher_perplexity"]),
                 kl=figures.get("kl"),
                 agreement=figures.get("agreement"),
                 tokens=rows[:, 1:].numel(),
@@ -224,7 +218,7 @@ def evaluate(
         >>> result.to_dict()["chat"]["prompts"]
         1
     """
-    tasks = _chosen_tasks(tasks)
+    tasks, seed = _chosen_tasks(tasks), check_seed(seed)
     asked = None if lengths is None else parse_lengths(lengths)
     if tokens < 2 or answer_tokens < 1 or min(trials or 0, chats or 0) < 0:
         raise ValueError(
@@ -278,11 +272,13 @@ def evaluate(
         models = [_load(each, place, precision, own_hub) for each, own_hub in zip(sources, hubs, strict=False)]
         rows, overlapping = _held_out(models[0], rows)
         filler = rows.flatten()
-        rows = _opened(rows[: max(tokens // rows.shape[1], 1), :tokens], text, tokenizer)
+        # Many models are lost in a row that does not open as their texts do.
+        opening = opening_for(text, tokenizer)
+        rows = with_opening(rows[: max(tokens // rows.shape[1], 1), :tokens], opening)
         long_rows = None
         if by_position and longest > rows.shape[1]:
             long_rows = windows(filler[None], min(longest, len(filler)))[: max(tokens // longest, 1)]
-            long_rows = _opened(long_rows, text, tokenizer)
+            long_rows = with_opening(long_rows, opening)
             if len(filler) < longest:
                 notes.append(f"The text reaches only position {len(filler):,}. Give a longer `text` to see drift.")
         bench = Bench(

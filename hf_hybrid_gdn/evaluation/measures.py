@@ -3,8 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -115,27 +114,3 @@ def perplexity_by_position(model: PreTrainedModel, rows: Tensor) -> list[Positio
         PositionBand(start, end, float((losses[max(start - 1, 0) : end - 1].mean() / len(rows)).exp()))
         for start, end in itertools.pairwise([*starts, length])
     ]
-
-
-def _tensors(value: object) -> Iterator[Tensor]:
-    # A quantised tensor gives the size of what it stands for. Its own bytes are in the tensors that it wraps.
-    if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-    elif hasattr(value, "__dict__"):
-        yield from _tensors(vars(value))
-
-
-def bytes_held(cache: Any) -> int:
-    """The size of a cache of any class, counters aside."""
-    return sum(tensor.nbytes for tensor in _tensors(cache) if tensor.ndim)
-
-
-@torch.no_grad()
-def cache_bytes(model: PreTrainedModel, ids: Tensor) -> int:
-    """The size of the cache that the model returns for `ids` [T]."""
-    output = model(input_ids=ids[None].to(model.device), use_cache=True, logits_to_keep=1)
-    caches = [value for name, value in output.items() if "cache" in name or name in ("past_key_values", "state")]
-    return bytes_held(caches)

@@ -12,6 +12,7 @@ from rich.text import Text
 from ..model.checkpoint.atomic import staged
 from ..model.checkpoint.files import Report
 from ..utils.outputs import check_free, new_output
+from ..utils.terminal import printable
 from .chat import ChatScores
 from .gate import Gate
 from .questions.marking import QuestionScores
@@ -123,7 +124,10 @@ class Evaluation:
         if self.questions is not None and (paired := self.questions.paired) is not None and paired.interval[1] < 0:
             yield f"On the questions the model is behind its teacher: {paired}."
 
-    def _recall_losses(self, teacher: Scores) -> Iterator[str]:
+    def recall_losses(self) -> Iterator[str]:
+        """A sentence for each task and length at which recall is far below the teacher's."""
+        if (teacher := self.teacher) is None:
+            return
         for task, length in self.probed():
             own, other = self.model.recalled(task, length), teacher.recalled(task, length)
             if task == "passkey" and own.rate < other.rate / 2 and other.rate >= 0.5:
@@ -166,7 +170,7 @@ class Evaluation:
             return []
         losses = [
             *self._question_losses(),
-            *self._recall_losses(self.teacher),
+            *self.recall_losses(),
             *self._chat_losses(),
             *self._drift(self.teacher),
         ]
@@ -264,7 +268,7 @@ class Evaluation:
     def __rich__(self) -> Table:
         header, *rows = self.rows()
         columns = (Column(name, justify="right") for name in header[1:])
-        table = Table("", *columns, caption=Text(" ".join(self.notes)), caption_justify="left")
+        table = Table("", *columns, caption=Text(printable(" ".join(self.notes))), caption_justify="left")
         for row in rows:
             table.add_row(*map(Text, row))
         return table

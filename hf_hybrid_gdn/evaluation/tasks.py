@@ -128,7 +128,7 @@ def _copy_probe(
     size = max(min(length // 5, _LONGEST_SPAN), 2 * _GIVEN)
     tokens = tokenizer(span_of(kind, 8 * size, rng), add_special_tokens=False)["input_ids"][:size]
     span, start = tokenizer.decode(tokens).rstrip(), tokenizer.decode(tokens[:_GIVEN]).rstrip()
-    ending = [f"\n\nThe same {kind}, word for word:\n<{kind}>\n{start}", span[len(start) :]]
+    ending = [f"\n\nThe same {kind}, verbatim:\n<{kind}>\n{start}", span[len(start) :]]
     return hidden_in_filler(tokenizer, filler, length, [(depth, f"\n<{kind}>\n{span}\n</{kind}>\n")], ending, generator)
 
 
@@ -146,7 +146,7 @@ def _turns_probe(tokenizer: Tokenizer, filler: Tensor, length: int, depth: float
     facts = [
         (at, f"\nThe {item} costs {price} coins.\n") for at, (item, price) in zip(depths, prices.items(), strict=True)
     ]
-    chat = []
+    chat: list[dict[str, str]] = []
     for item in prices:
         question = f"And the {item}?" if chat else f"{_GAP}\n\nWhat does the {item} cost?"
         chat += [

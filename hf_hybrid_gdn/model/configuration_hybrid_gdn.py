@@ -20,7 +20,7 @@ from .checkpoint.remote_code import AUTO_MAP, write_remote_code
 from .checkpoint.versions import FORMAT_VERSION, check_version, version_1_teacher
 from .ops.backends import BACKENDS
 from .ops.token_wise.settings import FIXED_LOGIT, head_counts
-from .options import check_cache_bits, check_choice, check_keep_tokens, check_window
+from .options import check_cache_bits, check_choice, check_keep_tokens, check_sizes, check_window
 
 READOUTS = ("plain", "orthogonal")
 # Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
@@ -224,6 +224,7 @@ class HybridGDNConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: object) -> PreTrainedConfig:
         # A later format may change a field's type, and that error would come first and say nothing useful.
         check_version(config_dict.get("format_version", FORMAT_VERSION))
+        check_sizes(config_dict)
         # Transformers would set these after all checks.
         checks: dict[str, Callable[[object], float]]
         checks = {"keep_tokens": check_keep_tokens, "cache_bits": check_cache_bits, "window": check_window}

@@ -20,6 +20,7 @@ from transformers import (
     ProcessorMixin,
 )
 from transformers import initialization as init
+from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -32,6 +33,7 @@ from .cache.memory import fit_cache, note_call
 from .cache.sizes import attention_bytes, recurrent_bytes
 from .checkpoint.atomic import staged
 from .checkpoint.caches import load_cache, save_cache
+from .checkpoint.companions import save_companions
 from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
 from .checkpoint.format_2.headwise import HeadwiseMemory
 from .checkpoint.format_2.window import WindowedGatedDeltaNet
@@ -107,26 +109,41 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
         return next((module.last_backend for module in self.modules() if isinstance(module, Mixer)), None)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: object) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: Any) -> Any:
         """As in Transformers. A folder that was saved with `memory_only` is loaded on top of its recorded teacher."""
         # Kernels from the Hub would displace this model's own, and cannot be fetched offline.
         kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-        memory_file = optional_file(pretrained_model_name_or_path, MEMORY_NAME, kwargs)
+        loaded = cls._load(pretrained_model_name_or_path, *args, **kwargs)
+        # On some CPUs bitsandbytes repacks 4-bit weights as they run, and `state_dict` then scrambles their scales.
+        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
+        return loaded
+
+    @classmethod
+    def _load(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: Any) -> Any:
+        hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
+        adapter, student, adapter_options = maybe_load_adapters(
+            pretrained_model_name_or_path, hub, **kwargs.get("adapter_kwargs") or {}
+        )
+        memory_file = optional_file(student, MEMORY_NAME, hub)
         if memory_file is None:
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
-        hub = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
+        adapter_name = kwargs.pop("adapter_name", "default")
+        kwargs = {name: value for name, value in kwargs.items() if name not in (*HUB_OPTIONS, "adapter_kwargs")}
         config = kwargs.pop("config", None)
         if config is None:
-            config, kwargs = HybridGDNConfig.from_pretrained(
-                pretrained_model_name_or_path, return_unused_kwargs=True, **hub, **kwargs
-            )
-        weights = on_top_of_teacher(memory_file, config, {name: hub[name] for name in ACCESS_OPTIONS if name in hub})
+            config, kwargs = HybridGDNConfig.from_pretrained(student, return_unused_kwargs=True, **hub, **kwargs)
+        access = {name: hub[name] for name in ACCESS_OPTIONS if name in hub}
+        weights = on_top_of_teacher(memory_file, config, access)
         loaded = super().from_pretrained(None, *args, config=config, state_dict=weights, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        model.name_or_path = model.config.name_or_path = os.fspath(pretrained_model_name_or_path)
+        model.name_or_path = model.config.name_or_path = os.fspath(student)
         if model.can_generate():
-            model.generation_config = GenerationConfig.from_pretrained(pretrained_model_name_or_path, **hub)
+            model.generation_config = GenerationConfig.from_pretrained(student, **hub)
+        if adapter is not None:
+            model.load_adapter(os.fspath(adapter), adapter_name, adapter_kwargs=access | adapter_options)
         return loaded
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
@@ -268,6 +285,7 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         self.conversion_report: Report | None = None
         self.teacher_tokenizer: PreTrainedTokenizerBase | None = None
         self.teacher_processor: ProcessorMixin | None = None
+        self._loaded_with: dict[str, object] = {}
         self.post_init()
 
     @classmethod
@@ -360,10 +378,12 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         return pipeline.run_conversion(cls, teacher, options)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: object) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: object, **kwargs: object) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        # Without the token, which would be pickled along with the model.
+        model._loaded_with = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs and name != "token"}
         if (path := optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
-            model = loaded[0] if isinstance(loaded, tuple) else loaded
             try:
                 model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
             except ValueError as error:
@@ -412,10 +432,7 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             save_memory(self, folder, teacher_digest)
         else:  # an earlier memory in this folder would be loaded in place of these weights
             (folder / MEMORY_NAME).unlink(missing_ok=True)
-        if self.teacher_processor is not None:
-            self.teacher_processor.save_pretrained(folder)
-        if self.teacher_tokenizer is not None:
-            self.teacher_tokenizer.save_pretrained(folder)
+        save_companions(self, folder, self._loaded_with | {"token": destination.get("token")})
         self.save_report(folder)
         if push:
             repo_id = destination.pop("repo_id", folder.name)

@@ -3,10 +3,22 @@
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from fractions import Fraction
 
 CACHE_BITS = (4, 8, 16)
 SMALLEST_SHARE = 1 / 16
+_LARGEST = {
+    "num_hidden_layers": 1024,
+    "num_attention_heads": 4096,
+    "num_key_value_heads": 4096,
+    "head_dim": 4096,
+    "hidden_size": 2**17,
+    "vocab_size": 2**22,
+    "window": 2**20,
+    "window_sinks": 1024,
+    "conv_kernel_size": 1024,
+}
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -52,3 +64,12 @@ def check_window(window: object, context: float = math.inf) -> int:
             f"`window` is {window:,} tokens, and the teacher's context only {context:,}. Give a shorter one."
         )
     return int(window)
+
+
+def check_sizes(fields: Mapping[str, object], name: str = "The configuration") -> None:
+    """Refuse sizes that no model has, for which memory would be taken before any weight is compared with them."""
+    for field, value in fields.items():
+        if isinstance(value, Mapping):
+            check_sizes(value, name)
+        elif isinstance(value, int | float) and value > _LARGEST.get(field, math.inf):
+            raise ValueError(f"{name} has {field}={value}, and the limit is {_LARGEST[field]:,}. Correct that field.")

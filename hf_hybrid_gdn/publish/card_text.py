@@ -1,6 +1,7 @@
 """The sections of a student's card. Every figure comes from its report."""
 
 import dataclasses
+import itertools
 import shlex
 from collections.abc import Sequence
 
@@ -51,15 +52,14 @@ def _flag(name: str, value: object) -> list[str]:
 
 
 def _by_name(recipe: Report, method: Method, parameters: int) -> tuple[str, dict[str, int]] | None:
-    """The recipe's name and, if the name alone would not give it, its steps. None if no flags give it."""
-    steps = {"steps": recipe["steps"]}
-    for name, whole in RECIPES.items():
-        shortened = dataclasses.replace(whole, steps=recipe["steps"])
-        if not shortened.steps:
-            shortened = dataclasses.replace(shortened, polish_steps=0)
-        for candidate, flags in ((whole.as_named_for(parameters), {}), (shortened, steps)):
-            if recipe == dataclasses.asdict(method.fitted_recipe(candidate)):
-                return name, flags
+    """The recipe's name, and those of its steps that the name alone would not give. None if no flags give it."""
+    for given, name in itertools.product(([], ["steps"], ["polish_steps"], ["steps", "polish_steps"]), RECIPES):
+        flags = {field: recipe[field] for field in given}
+        candidate = Recipe.named(name, **flags).for_teacher(method.recipes, parameters)
+        if not candidate.steps:
+            candidate = dataclasses.replace(candidate, polish_steps=0)
+        if recipe == dataclasses.asdict(method.fitted_recipe(candidate)):
+            return name, flags
     return None
 
 
@@ -93,7 +93,9 @@ def making(config: HybridGDNConfig, report: Report, plots: dict[str, str]) -> st
     if calibration := report.get("calibration"):
         source = "written by the teacher" if calibration["source"] == "teacher" else "of text that its maker chose"
         parts.append(text(f"It was calibrated on {calibration['tokens']:,} tokens {source}, on {report['device']}."))
-    if "kl_after" in (polish := report.get("polish", {})):
+    if (polish := report.get("polish", {})).get("reverted"):
+        parts.append(f"The polish did not lower the held-out KL of {polish['kl_before']:.3f}, and was undone.")
+    elif "kl_after" in polish:
         parts.append(f"The polish took the held-out KL from {polish['kl_before']:.3f} to {polish['kl_after']:.3f}.")
     if runs := report.get("distillation"):
         rows = [(run["stage"], f"{run['steps']:,}", f"{run['tokens']:,}") for run in runs]

@@ -14,9 +14,10 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from ..data.overlap import INLINE_KEY, NAME_KEY
 from ..model import HybridGDNForCausalLM
+from ..model.checkpoint.files import REPORT_NAME
 from ..model.checkpoint.memory_only import MEMORY_NAME
-from ..utils.loading import find_tokenizer
 from .card import CARD_NAME, for_repository, is_ours, read_card
 
 _LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN."
@@ -77,6 +78,14 @@ def _public_config(path: Path) -> bytes:
     return (json.dumps(config, indent=2) + "\n").encode()
 
 
+def _public_report(path: Path) -> bytes:
+    """The report with nothing by which the calibration text could be recognised."""
+    report = json.loads(path.read_text(encoding="utf-8"))
+    for key in (NAME_KEY, INLINE_KEY):
+        report.get("calibration", {}).pop(key, None)
+    return json.dumps(report, indent=1).encode()
+
+
 def upload(
     folder: Path,
     repo_id: str,
@@ -106,6 +115,8 @@ def upload(
         if path.is_file() and path.suffix not in (".bin", ".pt", ".pth")  # Trainer's pickles
     }
     files["config.json"] = config
+    if REPORT_NAME in files:
+        files[REPORT_NAME] = _public_report(folder / REPORT_NAME)
     api = HfApi(token=token)
     with _explained(f"push to {repo_id}"):
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
@@ -142,6 +153,4 @@ def push_model(
         model.save_pretrained(
             folder, max_shard_size=max_shard_size, memory_only=memory_only, token=options.get("token")
         )
-        if model.teacher_tokenizer is None and (tokenizer := find_tokenizer(model.name_or_path)) is not None:
-            tokenizer.save_pretrained(folder)
         return upload(Path(folder), repo_id, **options)

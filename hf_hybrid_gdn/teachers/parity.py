@@ -59,7 +59,7 @@ def wrappable_config(checkpoint: PreTrainedConfig, vision: dict[str, Any] | None
     if set(kinds) <= set(RECURRENT):
         raise refusal(model_type, "it has no attention, so its cache is bounded already")
     blocks = getattr(decoder, "layers", None) or [None] * len(kinds)
-    attentions = [
+    attentions: list[Any] = [
         getattr(block, "self_attn", None) for block, kind in zip(blocks, kinds, strict=False) if kind in (FULL, SLIDING)
     ]
     if not all(isinstance(attention, nn.Module) for attention in attentions):
@@ -114,12 +114,12 @@ def _attention_fault(block: Block, x: Tensor, expected: Tensor, config: HybridGD
 
 
 def _carries_rope(block: Block, x: Tensor) -> bool:
-    """Whether undoing RoPE brings the block's queries nearer to those that it makes without any."""
+    """Whether undoing RoPE brings the block's keys nearer to those that it makes without any."""
     rope, attention = block.positions(x.shape[1])["position_embeddings"], block.module.self_attn
     if rope is None or not hasattr(family_of(attention), "apply_rotary_pos_emb"):
         return False
     heads, unrotated = block.tap(x), block.tap(x, rotated=False)
-    return _difference(undo_rope(heads, rope).query, unrotated.query) < _difference(heads.query, unrotated.query)
+    return _difference(undo_rope(heads, rope).key, unrotated.key) < _difference(heads.key, unrotated.key)
 
 
 @torch.no_grad()

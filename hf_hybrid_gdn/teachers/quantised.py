@@ -17,8 +17,14 @@ def is_quantised(model: PreTrainedModel) -> bool:
 
 def _weight_of(linear: nn.Module, like: nn.Linear, model: PreTrainedModel) -> Tensor:
     """Whatever its format, a linear map turns the identity into its own matrix."""
-    identity = torch.eye(like.in_features, device=model.device, dtype=model.dtype)
-    return (linear(identity) - linear(torch.zeros_like(identity[:1]))).T.contiguous()
+    # The last row is zeros, and gives the bias. Asking for a gradient keeps bitsandbytes from repacking the weights.
+    size = like.in_features
+    outputs = linear(torch.eye(size + 1, size, device=model.device, dtype=model.dtype, requires_grad=True))
+    return (outputs[:-1] - outputs[-1]).T.contiguous()
+
+
+def _is_repacked(parameter: nn.Parameter) -> bool:
+    return getattr(getattr(parameter, "quant_state", None), "packing_format_for_cpu", False)
 
 
 @torch.no_grad()
@@ -26,6 +32,9 @@ def plain_copy(model: PreTrainedModel) -> PreTrainedModel:
     """On the CPU, with the weights that the quantised ones stand for. Any other model is returned as it is."""
     if not is_quantised(model):
         return model
+    if any(map(_is_repacked, model.parameters())):
+        reason = "bitsandbytes has repacked its weights for this CPU, and would give them back with the wrong scales"
+        raise refusal(model.config.model_type, f"{reason}. Load it again, and pass it before it has run")
     config = copy.deepcopy(model.config)
     del config.quantization_config
     with torch.device("meta"):

@@ -133,7 +133,7 @@ class SideInputTeacher(Teacher):
         """From what the last block is given for one token."""
         decoder, given = self.model.model, []
         with decoder.layers[-1].register_forward_pre_hook(lambda _, *call: given.extend(call), with_kwargs=True):
-            decoder(torch.zeros(1, 1, dtype=torch.long, device=decoder.device), use_cache=False)
+            decoder(torch.zeros(1, 1, dtype=torch.long, device=self.model.device), use_cache=False)
         (hidden_states, *_), kwargs = given
         lent = kwargs[_SHARED] if borrowing_layers(self.config.teacher_config) else {}
         return Channels(
@@ -155,7 +155,7 @@ class SideInputTeacher(Teacher):
         decoder = self.model.model
         recorders = [Recorder(block) for block in decoder.layers]
         # With a row for each token, the decoder builds no large mask.
-        _with_blocks(decoder, list(recorders))(input_ids=ids.reshape(-1, 1).to(decoder.device), use_cache=False)
+        _with_blocks(decoder, list(recorders))(input_ids=ids.reshape(-1, 1).to(self.model.device), use_cache=False)
         parts = [self.channels.pack_hidden(recorders[0].hidden_states)]
         if self.channels.per_layer[1]:
             parts += [recorder.kwargs[_PER_LAYER] for recorder in recorders]

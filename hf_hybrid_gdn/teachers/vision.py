@@ -46,6 +46,6 @@ def parts_left_out(checkpoint: PreTrainedConfig) -> list[str]:
 
 def find_processor(name: str | os.PathLike | None, **hub: object) -> ProcessorMixin | None:
     """The processor saved with a model, or None."""
-    if not any(optional_file(name or None, file_name, hub) for file_name in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)):
+    if not any(optional_file(name, file_name, hub) for file_name in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)):
         return None
     return AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)

@@ -13,9 +13,11 @@ from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.checkpoint.files import optional_file
+from ..model.options import check_sizes
 from .templates import Tokenizer
 
 _ADVICE = "Give a Hub model id or a saved model's folder."
+_LARGEST_CONFIG = 16_000_000
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -37,6 +39,8 @@ def config_fields(name: str | os.PathLike, **hub: object) -> dict[str, Any]:
     """The contents of a model's config.json."""
     if os.path.isfile(name) and not str(name).endswith(".json"):
         raise NotADirectoryError(f"{name} is a file. GGUF and other single files are not read. {_ADVICE}")
+    if os.path.isfile(path := os.path.join(name, "config.json")) and os.path.getsize(path) > _LARGEST_CONFIG:
+        raise ValueError(f"{path} has more than {_LARGEST_CONFIG:,} bytes, which no configuration has. Restore it.")
     with explaining_missing(name), explaining_config(name):
         fields, _ = PreTrainedConfig.get_config_dict(name, **hub)
     if not isinstance(fields, dict):
@@ -45,6 +49,8 @@ def config_fields(name: str | os.PathLike, **hub: object) -> dict[str, Any]:
         raise ValueError(f"{name} is a peft adapter. Merge it into its model with merge_and_unload(), and save that.")
     if not fields:
         raise FileNotFoundError(f"{name} has no config.json. {_ADVICE}")
+    with explaining_config(name):
+        check_sizes(fields, f"The config.json of {name}")
     return fields
 
 
@@ -53,7 +59,7 @@ def explaining_config(name: object) -> Iterator[None]:
     """Transformers checks few of a configuration's fields, and fails in many ways on a wrong one."""
     try:
         yield
-    except (AssertionError, AttributeError, LookupError, TypeError, ZeroDivisionError) as error:
+    except (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ZeroDivisionError) as error:
         raise ValueError(
             f"No model can be built from the config.json of {name} ({type(error).__name__}: {error}). "
             "Restore that file, or upgrade Transformers."

@@ -5,11 +5,12 @@ import os
 import tempfile
 from pathlib import Path
 
-from ..model.checkpoint.atomic import staged
+from ..model.checkpoint.atomic import remove_abandoned, staged
 
 
 def check_free(path: Path, folder: bool) -> None:
     """Refuse a destination that is taken or cannot be written. An empty folder is free for a folder."""
+    remove_abandoned(path.resolve())
     if os.path.lexists(path) and not (folder and path.is_dir() and not any(path.iterdir())):
         raise FileExistsError(f"{path} already exists{' and is not an empty folder' * folder}. Choose another name.")
     check_writable(path.resolve().parent)

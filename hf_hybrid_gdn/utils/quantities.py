@@ -1,5 +1,6 @@
 """Lengths and sizes, as people write them."""
 
+import numbers
 import re
 from collections.abc import Iterable, Mapping
 
@@ -43,3 +44,10 @@ def parse_bytes(value: float | str) -> int:
 
 def format_bytes(count: float) -> str:
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def check_seed(seed: object) -> int:
+    """NumPy's whole numbers overflow where Python's do not, and cannot be written as JSON."""
+    if not isinstance(seed, numbers.Integral):
+        raise ValueError(f"`seed` is a whole number, not {seed!r}.")
+    return int(seed)

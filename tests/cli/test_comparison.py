@@ -20,7 +20,9 @@ def pair(monkeypatch):
 
 def test_recall_is_probed_up_to_the_teachers_context(pair):
     result = comparison.evaluate_far(*pair, None)
-    assert set(result.probed()) == {(task, n) for task in ("passkey", "records", "multiquery") for n in (600, 900)}
+    assert set(result.probed()) == {
+        (task, n) for task in ("passkey", "records", "copy", "multiquery") for n in (600, 900)
+    }
     lost = dict(verdict(pair[0], result))["Lost"]
     assert "Three keys at once at 900 tokens" in lost and "Recall beyond" not in lost
 

@@ -1,7 +1,9 @@
 """A broken result is never a success, a failure names its cause, and the same command then finishes the job."""
 
 import json
+import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hf_hybrid_gdn import HybridDistillationTrainer
+from hf_hybrid_gdn import Evaluation, HybridDistillationTrainer
 from hf_hybrid_gdn.cli import comparison, finish
 from hf_hybrid_gdn.model.checkpoint.atomic import staged
-from hf_hybrid_gdn.utils.outputs import new_output
+from hf_hybrid_gdn.utils.outputs import check_free, new_output
 from tests.cli.test_cli import run
 from tests.distill import runs
 
@@ -182,3 +184,90 @@ def test_what_a_killed_writer_left_is_removed_and_a_live_ones_is_not(tmp_path):
     with new_output(tmp_path / "out", folder=False) as file:
         file.touch()
     assert os.listdir(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize("moved", [0, 1, 2])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stop_while_an_empty_folder_is_filled_does_not_block_the_rerun(moved, stop, tmp_path):
+    out, names = tmp_path / "out", ["a", "b", "config.json"]
+    out.mkdir()
+
+    def write():
+        check_free(out, folder=True)
+        with new_output(out, folder=True) as folder:
+            folder.mkdir()
+            for name in names:
+                (folder / name).write_text(name)
+
+    def write_until_stopped():
+        move = shutil.move
+
+        def stopping_move(entry, to):
+            if to == out and len(os.listdir(out)) == moved:
+                signal.raise_signal(stop)
+            move(entry, to)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with mock.patch("shutil.move", stopping_move):
+            write()
+
+    child = multiprocessing.get_context("fork").Process(target=write_until_stopped)
+    child.start()
+    child.join()
+    assert child.exitcode and not (out / "config.json").exists()
+    write()
+    assert sorted(os.listdir(out)) == names and os.listdir(tmp_path) == ["out"]
+
+
+@pytest.mark.parametrize(("text", "message"), [("empty.txt", "no text in"), ("*.txt", "its calibration text")])
+def test_text_that_the_closing_evaluation_would_refuse_is_refused_first(teacher_folder, tmp_path, text, message):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "mine.txt").write_text("Some words. " * 100)
+    options = "--calibration", tmp_path / "mine.txt", "--text", tmp_path / text
+    assert message in failure("convert", teacher_folder, tmp_path / "out", *options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_teachers_generation_settings_do_not_fail_the_closing_evaluation(teacher_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(comparison._CPU_EFFORT, "chats", 1)
+    monkeypatch.setitem(comparison._CPU_EFFORT, "prompts", ["Hello"])
+    monkeypatch.setitem(comparison._CPU_EFFORT, "answer_tokens", 2)
+    settings = {"do_sample": True, "num_return_sequences": 2, "return_dict_in_generate": True}
+    (teacher_folder / "generation_config.json").write_text(json.dumps(settings))
+    assert run("convert", teacher_folder, tmp_path / "out", "--init", "copy", "--keep", "0,").exit_code == 0
+
+
+def test_a_student_whose_recall_collapsed_is_not_pushed(distill, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_hybrid_gdn.cli.distill.check_destination", mock.Mock())
+    monkeypatch.setattr(finish, "push_folder", pushed := mock.Mock())
+    with mock.patch.object(Evaluation, "recall_losses", lambda self: iter(["Recall has collapsed."])):
+        assert "collapsed. So it was not pushed" in failure(*distill, "--push", "me/student")
+    pushed.assert_not_called()
+    assert run(*distill, "--push", "me/student").exit_code == 0
+    pushed.assert_called_once()
+
+
+def test_a_saved_student_is_not_taken_for_that_of_changed_text(distill, tmp_path):
+    stopped(distill, comparison, "load_language_model")
+    (tmp_path / "text.txt").write_text("Other words. " * 300)
+    assert "already exists" in failure(*distill)
+
+
+def test_a_run_of_one_step_trains_and_a_row_beyond_the_context_is_refused(distill):
+    assert "context is 512" in failure(*distill, "--sequence-length", 10**9)
+    assert run(*distill, "--tokens", 16).exit_code == 0
+
+
+def test_a_teacher_that_has_gone_is_reported_with_the_cause(distill, teacher_folder):
+    shutil.rmtree(teacher_folder)
+    assert f"There is no folder {teacher_folder}" in failure(*distill)
+
+
+def test_control_characters_in_users_files_do_not_reach_the_terminal(teacher_folder, tmp_path):
+    clear, options = "\x1b[2J\x9b2J", ("--trials", 0, "--tokens", 64)
+    (tmp_path / f"a{clear}.txt").write_text("hello there " * 20)
+    (tmp_path / f"b{clear}.jsonl").write_text("{")
+    (teacher_folder / "chat_template.jinja").write_text("{{ raise_exception('no" + clear + "') }}")
+    for more in (["--text", tmp_path / "*.txt", "--chats", 0], ["--text", tmp_path / "*.jsonl"], []):
+        shown = run("evaluate", teacher_folder, *options, *more).output
+        assert r"\x1b[2J\x9b2J" in shown and "\x9b" not in shown

@@ -65,13 +65,11 @@ def test_conversion_repeats_and_graphs_change_nothing(monkeypatch):
     tiny.close(convert().state_dict(), student.state_dict(), 0)
 
 
-@pytest.mark.parametrize("plan", ["recompute", "skip"])
-@pytest.mark.filterwarnings("ignore:The polish is skipped")
-def test_conversion_with_little_memory(plan, monkeypatch):
-    expected = convert(recipe=RECIPE if plan == "recompute" else Recipe(**vars(RECIPE) | {"polish_steps": 0}))
-    monkeypatch.setattr(polish, "memory_plan", lambda *_: plan)
+def test_conversion_with_little_memory(monkeypatch):
+    expected = convert()
+    monkeypatch.setattr(polish, "memory_plan", lambda *_: "recompute")
     student, ids = convert(), tiny.tokens(1, 100).cuda()
-    assert student.conversion_report["polish"]["memory_plan"] == plan
+    assert student.conversion_report["polish"]["memory_plan"] == "recompute"
     assert distance(student(ids).logits, expected(ids).logits) < 0.02
 
 

@@ -181,10 +181,7 @@ def test_bad_recipes_and_layers_are_refused():
 def test_the_polish_adapts_to_the_memory_there_is(monkeypatch):
     teacher, mixers = Teacher(tiny.teacher(), torch.device("cpu")), {0: tiny.hybrid().model.layers[0].linear_attn}
     plans = [polish.memory_plan(teacher, mixers, 10**6, gigabytes * 1e9) for gigabytes in (80, 20, 4)]
-    assert plans == ["keep", "recompute", "skip"]
+    assert plans == ["keep", "recompute", "recompute"]
     expected = convert(recipe=POLISHED).state_dict()
     monkeypatch.setattr(polish, "memory_plan", lambda *_: "recompute")
     tiny.close(convert(recipe=POLISHED).state_dict(), expected)
-    monkeypatch.setattr(polish, "memory_plan", lambda *_: "skip")
-    with pytest.warns(UserWarning, match="polish is skipped"):
-        assert convert(recipe=POLISHED).conversion_report["polish"]["steps"] == 0

@@ -70,8 +70,8 @@ def test_captures_equal_the_teachers_own_activations(monkeypatch):
 def test_layers_are_held_in_half_precision_only_once_final(monkeypatch, polish_steps):
     start, assemble, held = Teacher.__init__, pipeline.assemble, set()
 
-    def in_bf16(self, model, device, dtype=torch.bfloat16):
-        start(self, model, device, dtype)
+    def in_bf16(self, model, device, dtype=None, vision=None):
+        start(self, model, device, dtype or torch.bfloat16, vision)
 
     def watched(config, weights, mixers, model_class):
         held.add(mixers[1].q_proj.weight.dtype)

@@ -1,10 +1,11 @@
 """The orthogonal read from conversion, through distillation, to a plain student."""
 
 import pytest
+from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
-from hf_hybrid_gdn import FadeReadout, Recipe, export
+from hf_hybrid_gdn import FadeReadout, Recipe, export, lora_config
 from hf_hybrid_gdn.cli import app
 from hf_hybrid_gdn.model.ops.gated_delta_rule import chunked
 from tests import tiny
@@ -63,3 +64,10 @@ def test_mistakes_are_named(tmp_path):
         FadeReadout(0.5, 0.5)
     with pytest.raises(ValueError, match="plain, orthogonal"):
         runs.student(readout="svd")
+
+
+def test_a_fade_that_an_adapter_could_not_save_is_refused(tmp_path):
+    model = get_peft_model(runs.student(readout="orthogonal"), lora_config(r=2))
+    for options in ({"fade_readout": True}, {"callbacks": [FadeReadout()]}):
+        with pytest.raises(ValueError, match="adapter cannot save a fade"):
+            runs.trainer(model, tmp_path, max_steps=2, **options).train()

@@ -258,3 +258,19 @@ def test_a_larger_teacher_with_the_same_vocabulary_can_teach(tmp_path):
     model, teacher = runs.student(), tiny.teacher("qwen3", hidden_size=48, num_hidden_layers=2)
     found = runs.trainer(model, tmp_path, teacher=teacher).evaluate(ROWS)["eval_kl"]
     assert found == pytest.approx(runs.kl_per_token(model, teacher).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"data": runs.ROWS[::-1]}, "train_dataset"),
+        ({"teacher": tiny.teacher(seed=1)}, "teacher"),
+        ({"temperature": 2.0}, "temperature"),
+        ({"learning_rate": 0.1}, "learning_rate"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_not_resumed(change, name, tmp_path):
+    options = {"max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    runs.trainer(runs.student(), tmp_path, **options).train()
+    with pytest.raises(ValueError, match=f"had another `{name}`\\. "):
+        runs.trainer(runs.student(), tmp_path, **options | change | {"max_steps": 2}).train(True)

@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, evaluate
 from hf_hybrid_gdn.data.passkeys import Probe
-from hf_hybrid_gdn.evaluation.measures import answers_exactly, bytes_held
+from hf_hybrid_gdn.evaluation.cache_size import bytes_held
+from hf_hybrid_gdn.evaluation.measures import answers_exactly
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()

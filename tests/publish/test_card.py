@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import shlex
 from unittest import mock
@@ -11,6 +12,8 @@ from typer.testing import CliRunner
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate
 from hf_hybrid_gdn.cli import app
 from hf_hybrid_gdn.convert import recipe as recipes
+from hf_hybrid_gdn.data.overlap import fingerprint
+from hf_hybrid_gdn.publish.hub import upload
 from tests import tiny
 
 
@@ -61,11 +64,12 @@ def test_the_cards_call_and_command_make_the_student_again(student, teacher_fold
 
 def test_the_command_of_a_large_teachers_student_allows_for_its_shorter_recipe(teacher_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "_FULL_STEPS_UP_TO", 1000)
-    standard = Recipe.named("standard_heads", sequence_length=48, tokens=960, gate_steps=2, polish_steps=8, steps=8)
+    changes = {"sequence_length": 48, "tokens": 96, "held_out_tokens": 48, "polish_length": 48, "ranking_steps": 1}
+    standard = dataclasses.replace(recipes.RECIPES["standard_heads"], gate_steps=2, polish_steps=4, steps=4, **changes)
     monkeypatch.setitem(recipes.RECIPES, "standard_heads", standard)
     for name, recipe in (("shortened", "standard"), ("whole", standard)):
         made = HybridGDNForCausalLM.from_teacher(teacher_folder, keep_heads=0.25, window=8, recipe=recipe)
-        assert (made.conversion_report["recipe"]["polish_steps"] == 8) == (name == "whole")
+        assert (made.conversion_report["recipe"]["polish_steps"] == 4) == (name == "whole")
         words = shlex.split(re.search(r"hybrid-gdn (convert .*)", card(made, tmp_path / name).text)[1])
         names = {"TEACHER": str(teacher_folder), "out": str(tmp_path / name / "again")}
         with mock.patch("hf_hybrid_gdn.cli.convert.close"):
@@ -88,3 +92,25 @@ def test_text_from_elsewhere_stays_text(student, tmp_path):
     assert not re.search(r"<(script|a|strong|em|hr)\b", page) and page.count("<img") == 2
     assert "&lt;script&gt;alert(1)&lt;/script&gt; [a](http://b.c) ![d](e) **f** _g_ | h" in page
     assert found.data.license is None and found.data.base_model is None
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_nothing_by_which_the_calibration_text_is_known_is_pushed(released, tmp_path):
+    used, folder, pushed = tiny.tokens(2, 512), tmp_path / "student", tmp_path / "pushed"
+    made = HybridGDNForCausalLM.from_teacher(tiny.teacher(), keep=[0], init="copy", calibration=used)
+    if released:
+        del made.conversion_report["calibration"]["fingerprints_name"]
+        made.conversion_report["calibration"]["fingerprints"] = fingerprint(used)
+    made.save_pretrained(folder)
+    assert (fingerprint(used) in (folder / "conversion_report.json").read_text()) == released
+    with pytest.raises(ValueError, match="calibrated on this text"):
+        evaluate(folder, text=used, trials=0)
+
+    with mock.patch("hf_hybrid_gdn.publish.hub.HfApi") as api:
+        api().create_repo().repo_id = "me/student"
+        upload(folder, "me/student")
+    pushed.mkdir()
+    for operation in api().create_commit.call_args.args[1]:
+        with operation.as_file() as file:
+            (pushed / operation.path_in_repo).write_bytes(file.read())
+    assert evaluate(pushed, text=used, trials=0).overlapping_windows == 0

@@ -75,10 +75,16 @@ def test_a_loaded_teacher_is_only_read_and_its_plain_copy_computes_the_same(tmp_
     tiny.teacher(**SHAPE, attention_bias=True).save_pretrained(tmp_path)
     teacher, ids = with_bitsandbytes(tmp_path, 4), tiny.tokens(1, 30)
     before = copy.deepcopy(teacher.state_dict())
-    tiny.close(plain_copy(teacher)(ids).logits, teacher(ids).logits)
+    # In training mode bitsandbytes computes in fp32 on every CPU.
+    tiny.close(plain_copy(teacher)(ids).logits, teacher.train()(ids).logits)
+    teacher.eval()
     student = families.student(teacher, **tiny.STUDENTS["tokens"])
     assert student.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
     tiny.close(teacher.state_dict(), before, 0)
+
+    teacher.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(ValueError, match="repacked"):
+        plain_copy(teacher)
 
 
 @pytest.mark.parametrize("kind", [4, "compressed"])

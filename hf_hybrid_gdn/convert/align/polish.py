@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,8 @@ from ...teachers.wrapping import placed
 from ...training.rates import by_parameter
 from ...training.stepping import Stepper, warm_up_then_decay
 from ...utils.capacity import device_memory
-from ..budget import USABLE_MEMORY, fitting_plan, polish_bytes
+from ...utils.quantities import format_bytes
+from ..budget import USABLE_MEMORY, least_bytes, polish_bytes
 from ..end_to_end import EndToEnd, stand_in
 from ..recipe import Recipe
 from ..text.calibration import Calibration
@@ -27,16 +28,25 @@ _BETAS = (0.8, 0.95)
 _EPSILON = 1e-12
 
 
+def _count(mixers: Iterable[Mixer]) -> int:
+    return sum(parameter.numel() for mixer in mixers for parameter in mixer.parameters())
+
+
 def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, available: float) -> str:
-    """Whether to "keep" activations, "recompute" them or "skip" the polish, given `available` bytes."""
-    trained = sum(parameter.numel() for mixer in mixers.values() for parameter in mixer.parameters())
-    return fitting_plan(polish_bytes(teacher.config, teacher.bytes, trained, tokens), available)
+    """Whether to "keep" activations or "recompute" them, given `available` bytes."""
+    needs = polish_bytes(teacher.config, teacher.bytes, _count(mixers.values()), tokens)
+    return "keep" if needs["keep"] < available else "recompute"
 
 
-def polish_plan(teacher: Teacher, mixers: Mapping[int, Mixer], text: Calibration, recipe: Recipe) -> str:
-    """The `memory_plan` on the teacher's device. Only the shapes of `mixers` matter."""
-    tokens = recipe.polish_batch_size * rows_joined(teacher.config, text, recipe) * text.length
-    return memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
+def check_polish_fits(teacher: Teacher, mixers: Iterable[Mixer], recipe: Recipe) -> None:
+    """Refuse a polish that the device has no room for. Only the shapes of `mixers` matter."""
+    tokens = recipe.polish_batch_size * min(recipe.polish_length, teacher.config.max_position_embeddings)
+    needed = least_bytes(teacher.config, teacher.bytes, _count(mixers), tokens)
+    if needed > (available := device_memory(teacher.device)):
+        raise ValueError(
+            f"The polish needs more than {format_bytes(needed)}, and {teacher.device} has {format_bytes(available)}. "
+            "Use a larger device or, for a poorer student, set the recipe's `polish_steps` (--polish-steps) to 0."
+        )
 
 
 def polish(
@@ -47,17 +57,11 @@ def polish(
     recipe: Recipe,
     generator: torch.Generator,
     progress: Callable[[int], object],
-    may_skip: bool,
     relax: Callable[[list[Mixer]], Relaxation],
 ) -> tuple[dict[int, Mixer], Report]:
     """Trained copies of `mixers` or, unless the held-out KL falls, `mixers` themselves; and the report."""
-    plan = polish_plan(teacher, mixers, text, recipe)
-    if plan == "skip" and not may_skip:
-        plan = "recompute"
-    if plan == "skip":
-        warnings.warn("The polish is skipped: it needs the whole teacher and more on this device.", stacklevel=5)
-        return dict(mixers), {"steps": 0, "memory_plan": plan}
-
+    tokens = recipe.polish_batch_size * rows_joined(teacher.config, text, recipe) * text.length
+    plan = memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
     model = EndToEnd(teacher, recompute=plan == "recompute")
     copies = {index: placed(mixer, teacher.device, torch.float32, copy_tensors=True) for index, mixer in mixers.items()}
     trained: dict[nn.Parameter, float] = {}
@@ -92,5 +96,10 @@ def polish(
     kl_after = relaxation.judge(held_out_kl)
     report = {"steps": steps, "memory_plan": plan, "kl_before": kl_before}
     if not kl_after < kl_before:
+        warnings.warn(
+            f"The polish took the held-out KL from {kl_before:.4f} to {kl_after:.4f}, so it was undone. "
+            "A lower `polish_rate` in the recipe, or more text, may let it help.",
+            stacklevel=5,
+        )
         return dict(mixers), report | {"kl_after": kl_before, "reverted": True}
     return {index: mixer.cpu() for index, mixer in copies.items()}, report | {"kl_after": kl_after, "reverted": False}

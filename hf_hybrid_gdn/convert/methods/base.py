@@ -29,8 +29,7 @@ class Method(ABC):
 
     Attributes:
         recipes: The names in `RECIPES` that "quick" and "standard" stand for, where they are others.
-        needs_whole_teacher: Whether it cannot do without gradients through the whole teacher. Its polish is then
-            never skipped.
+        needs_whole_teacher: Whether it cannot do without gradients through the whole teacher, even with no polish.
         learns_shares: Whether each head's share of the cache is fitted and trained.
         leaves_teacher_intact: Whether its student holds the teacher as it is: quantised, or with its vision.
         advice: What to try next if its student has lost too much. None gives the general advice.
@@ -48,13 +47,12 @@ class Method(ABC):
 
     # Before any weights are read.
 
-    def named_recipe(self, name: str, device_type: str) -> Recipe:
-        if name == "auto":
-            name = "standard" if device_type == "cuda" else "quick"
-        return Recipe.named(self.recipes.get(name, name))
-
     def fitted_recipe(self, recipe: Recipe) -> Recipe:
         """The recipe, changed where this method could learn nothing from it."""
+        return recipe
+
+    def without_tokenizer(self, recipe: Recipe) -> Recipe:
+        """The recipe, changed where its text would need words."""
         return recipe
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -41,6 +42,8 @@ _BEYOND_THE_WINDOW = 8
 # The mixers have few weights, so they read this many tokens again. Their activations then fit on the device at 8B.
 _ALIGNED_TOKENS = 28 * 4096
 _START_TOKENS = 8192
+# As for a pure student, whose only practice at recall they are.
+_REPEATS_WITHOUT_WORDS = 0.75
 # Training trusts the state ever more with the length. That holds on the teacher's samples, but not on real documents.
 _FAR_LIMIT = 2048
 
@@ -87,6 +90,17 @@ class TokenWise(Method):
         trained_length = max(length, recipe.polish_length if recipe.polish_steps else 0)
         far_limit = recipe.far_limit or min(trained_length, _FAR_LIMIT)
         return dataclasses.replace(recipe, sequence_length=length, far_limit=far_limit)
+
+    def without_tokenizer(self, recipe: Recipe) -> Recipe:
+        if not (recipe.lookups or recipe.chat_share or recipe.copy_share):
+            return recipe
+        warnings.warn(
+            "The teacher has no tokenizer, so the text has no chats, look-ups or copies. Repeated spans "
+            "stand in for them. Pass tokenizer=... (--tokenizer) for the usual text.",
+            stacklevel=4,
+        )
+        repeats = max(recipe.repeats, _REPEATS_WITHOUT_WORDS)
+        return dataclasses.replace(recipe, lookups=0, chat_share=0, copy_share=0, repeats=repeats)
 
     def aligned_rows(self, recipe: Recipe, length: int) -> int:
         return min(super().aligned_rows(recipe, length), max(min(_ALIGNED_TOKENS, recipe.tokens) // length, 4))

@@ -1,6 +1,7 @@
 """Prepares the text of a conversion: what is trained on, what is held out, and what probes the layers."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from ...data.repeats import plant_spans, rename_tokens, span_alphabets
-from ...data.sources import TextSource, read_tokens, windows
+from ...data.sources import TextSource, opening_for, read_tokens, windows, with_opening
 from ...model import HybridGDNConfig
 from ...teachers.sampling import sample_text
 from ...training.stepping import batch_order
@@ -28,7 +29,8 @@ class Calibration:
     """`ids` is [n, T] token ids whose first `held_out` rows are never trained on.
 
     `repeats` is the share of rows that get planted spans, made of `alphabets`. `short` is rows that were made to
-    stand alone at the polish's short length, if any were.
+    stand alone at the polish's short length, if any were. Every row that is drawn starts with the `opening` tokens, as
+    the teacher's texts do: many models are lost without their BOS.
     """
 
     ids: Tensor
@@ -36,6 +38,7 @@ class Calibration:
     repeats: float
     alphabets: list[Tensor]
     short: Tensor | None = None
+    opening: Sequence[int] = ()
 
     @property
     def length(self) -> int:
@@ -49,7 +52,7 @@ class Calibration:
     def short_rows(self, count: int, length: int, generator: torch.Generator) -> Tensor:
         """`count` training rows of `length` tokens."""
         rows = windows(self.ids[self.held_out :], length) if self.short is None else self.short
-        return rows[batch_order(0, len(rows), count, 1, generator)[:, 0]]
+        return with_opening(rows[batch_order(0, len(rows), count, 1, generator)[:, 0]], self.opening)
 
     def long_rows(self, count: int, parts: int, generator: torch.Generator) -> Tensor:
         """`count` rows, each of `parts` training rows end to end. A row that comes twice is planted differently."""
@@ -60,15 +63,17 @@ class Calibration:
         chosen, rows = torch.rand(len(rows), generator=generator) < self.repeats, rows.clone()
         if chosen.any():
             rows[chosen] = plant_spans(rename_tokens(rows[chosen], generator), self.alphabets, generator)
-        return rows
+        return with_opening(rows, self.opening)
 
     def probe_text(self, context: int) -> Tensor:
         """The held-out text in rows long enough to test recall, topped up with training text if it is too short."""
         length = min(max(_PROBE_LENGTH, self.length), context, self.ids.numel())
-        return windows(self.ids.view(1, -1)[:, : max(self.ids[: self.held_out].numel(), length)], length)
+        rows = windows(self.ids.view(1, -1)[:, : max(self.ids[: self.held_out].numel(), length)], length)
+        return with_opening(rows, self.opening)
 
     def recall_text(self, context: int, generator: torch.Generator) -> Tensor:
-        return plant_spans(self.probe_text(context), self.alphabets, generator, _PROBE_SPACING)
+        rows = plant_spans(self.probe_text(context), self.alphabets, generator, _PROBE_SPACING)
+        return with_opening(rows, self.opening)
 
 
 def row_counts(recipe: Recipe, length: int) -> tuple[int, int]:
@@ -114,7 +119,8 @@ def read_calibration(
             stacklevel=4,
         )
     rows = rows[torch.randperm(len(rows), generator=generator)[: train + held_out]]
-    return Calibration(rows, held_out, recipe.repeats, span_alphabets(rows, config.vocab_size, tokenizer))
+    alphabets = span_alphabets(rows, config.vocab_size, tokenizer)
+    return Calibration(rows, held_out, recipe.repeats, alphabets, opening=opening_for(source, tokenizer))
 
 
 def write_calibration(

@@ -1,5 +1,6 @@
 """The calibration text of a token-wise student: long rows of chats, passages, look-ups and copies."""
 
+import dataclasses
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -67,7 +68,7 @@ def add_recall(
         if records is not None and records.rng.random() < recipe.copy_share * text.length / _TOKENS_PER_SET:
             pieces.insert(0, Copies(records, [row], []).make(min(text.length, _LONGEST_COPY)))
         rows.append(with_lookups(pieces, text.length, _sets(recipe, text.length), records))
-    return Calibration(torch.tensor(rows), text.held_out, text.repeats, text.alphabets)
+    return dataclasses.replace(text, ids=torch.tensor(rows))
 
 
 def write_long_rows(

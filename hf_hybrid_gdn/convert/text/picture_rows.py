@@ -109,8 +109,8 @@ def with_picture_chats(
     with progress("Looking at pictures", albums) as advance:
         for _ in range(albums):
             inputs = _inputs(processor, [draw_picture(words, rng) for _ in range(per_album)])
-            ids, table = _album(model, inputs, model.config.vocab_size + sum(map(len, tables)))
-            openings.append(ids[: -len(_closing(processor, _REQUESTS[0]))])
+            album, table = _album(model, inputs, model.config.vocab_size + sum(map(len, tables)))
+            openings.append(album[: -len(_closing(processor, _REQUESTS[0]))])
             tables.append(table)
             advance(1)
 

@@ -8,7 +8,7 @@ from transformers import Cache, PreTrainedModel
 
 from ...model.ops.attention.reference import without_cudnn_attention
 from ...utils.templates import Tokenizer, opening_turns
-from ..measures import bytes_held
+from ..cache_size import bytes_held
 from .reading import Document
 
 _CACHE_BYTES = {"cuda": 4_000_000_000, "cpu": 1_000_000_000}

@@ -17,6 +17,14 @@ class RecurrentLayer(LinearAttentionLayer):
     undoable = 0
     recurrent_states_history: dict[int, list[Tensor]]
 
+    def get_seq_length(self) -> int | Tensor:
+        """The stock layer hands out its own counter, which later calls would change in the caller's hands."""
+        length = super().get_seq_length()
+        if not isinstance(length, Tensor):
+            return length
+        # Reading a GPU's counter would make the host wait, and cannot be recorded.
+        return int(length) if length.is_cpu and not torch.compiler.is_compiling() else length.clone()
+
     def reorder_cache(self, beam_idx: Tensor) -> None:
         super().reorder_cache(beam_idx)
         for earlier in getattr(self, "recurrent_states_history", {}).values():
@@ -69,5 +77,8 @@ _COMPLETED = {LinearAttentionLayer: RecurrentLayer, LinearAttentionAndFullAttent
 
 def recurrent_layer(stock: LinearAttentionLayer) -> LinearAttentionLayer:
     """A layer that Transformers has made, with the operations above."""
-    stock.__class__ = _COMPLETED.get(type(stock), type(stock))
+    if type(stock) in _COMPLETED:
+        stock.__class__ = _COMPLETED[type(stock)]
+        # A caller may hold the empty cache's counter.
+        stock.cumulative_length_linear = stock.cumulative_length_linear.clone()
     return stock

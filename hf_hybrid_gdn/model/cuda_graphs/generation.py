@@ -60,7 +60,8 @@ class GraphGenerationMixin(HybridGenerationMixin):
         if output is None:
             settings = copy.copy(generation_config)
             # A prompt's chunk of one token could pass for a step, though it may be a pad.
-            settings.disable_compile = settings.disable_compile or not self.mixer_class.is_traceable
+            if settings.prefill_chunk_size == 1 or not self.mixer_class.is_traceable:
+                settings.disable_compile = True
             output = super()._prefill(input_ids, settings, model_kwargs, **options)
         cache = output.get("cache")
         if isinstance(cache, StaticCache):  # if its layers grew later, the step would have to be recorded again

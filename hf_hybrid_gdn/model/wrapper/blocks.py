@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +34,9 @@ def _unpacked(kwargs: Keywords) -> Keywords:
 
 
 @functools.cache
-def _passes_arguments_on(block_class: type[nn.Module]) -> bool:
+def _passes_arguments_on(forward: Callable[..., object]) -> bool:
     """StableLM's and Nemotron's blocks take `**kwargs`, and never read them."""
-    return any(step.argval == "kwargs" for step in dis.get_instructions(inspect.unwrap(block_class.forward)))
+    return any(step.argval == "kwargs" for step in dis.get_instructions(inspect.unwrap(forward)))
 
 
 class MixerCall(nn.Module):
@@ -97,7 +98,7 @@ def wire_block(block: nn.Module, config: PreTrainedConfig, layer_idx: int, mixer
         return
     layer_type, attention = config.layer_types[layer_idx], block.get_submodule("self_attn")
     mask_type, has_mixer = {HYBRID: FULL, LINEAR: None}.get(layer_type, layer_type), layer_type in (LINEAR, HYBRID)
-    needs_parcel = not _passes_arguments_on(type(block))
+    needs_parcel = not _passes_arguments_on(type(block).forward)
     intercept(attention, config)
     block.register_forward_pre_hook(_BlockInputs(mask_type, has_mixer, needs_parcel), with_kwargs=True)
     if needs_parcel:

@@ -155,3 +155,31 @@ def test_a_thousand_bf16_steps_stay_near_one_prefill(kind):
     # What is written to the state is rounded, but the errors must not add up from step to step.
     assert (state - exact).norm() < torch.finfo(torch.bfloat16).eps * exact.norm()
     assert (stepped - prefill.logits).norm() < 0.02 * stepped.norm()
+
+
+@pytest.mark.parametrize("layers", ["GAG", "GG", "SG"])
+@torch.no_grad()
+def test_a_length_that_was_read_does_not_change(layers, kind):
+    model, ids = tiny.hybrid(layers, **kind), tiny.tokens(1, 30)
+    cache = DynamicCache(config=model.config)
+    empty = cache.get_seq_length()
+    model(ids[:, :20], cache=cache)
+    cache.activate_past_recording(recurrent_states_to_keep=8)
+    mark = cache.get_seq_length()
+    model(ids[:, 20:24], cache=cache)
+    cache.crop(mark - cache.get_seq_length())
+    assert (empty, mark) == (0, 20) and isinstance(mark, int)
+    tiny.close(model(ids[:, 20:], cache=cache).logits, model(ids).logits[:, 20:])
+
+
+@pytest.mark.parametrize("layers", ["GAG", "GG", "SG"])
+@pytest.mark.parametrize("implementation", [None, "static"])
+def test_a_padded_prompt_in_chunks_of_any_size_equals_one_pass(layers, implementation, kind):
+    model, ids = tiny.hybrid(layers, **kind), tiny.tokens(3, 14)
+    mask = torch.ones_like(ids)
+    mask[0, :5] = mask[1, 6:8] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected = generate(model, ids, **options).logits
+    for size in (1, 3, 13):
+        found = generate(model, ids, cache_implementation=implementation, prefill_chunk_size=size, **options)
+        tiny.close(found.logits, expected)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from hf_hybrid_gdn.evaluation.measures import bytes_held
+from hf_hybrid_gdn.evaluation.cache_size import bytes_held
 from hf_hybrid_gdn.model.layers import token_wise
 from hf_hybrid_gdn.model.ops.token_wise import reference
 from tests import families, oracles, tiny

@@ -136,6 +136,23 @@ def test_long_rope_reads_the_text_again_as_phi_3_does():
     tiny.close(*(model.generate(tiny.tokens(1, 9), **options).logits for model in (wrapped, teacher)))
 
 
+@torch.no_grad()
+def test_across_long_ropes_first_length_every_cache_holds_and_drafts_are_refused(method):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    teacher = tiny.teacher("phi3", rope_parameters=rope, original_max_position_embeddings=24)
+    model, ids = families.student(teacher, **method), torch.arange(1, 5).repeat(1, 5)
+    greedy = {"max_new_tokens": 8, "do_sample": False}
+    expected = model.generate(ids, use_cache=False, **greedy)
+    for cache in (StaticCache(model.config, 40), DynamicCache(config=model.config)):
+        assert model.generate(ids, cache=cache, **greedy).equal(expected)
+        tiny.close(model(expected[:, -1:], cache=cache).logits, model(expected).logits[:, -1:])
+    assert teacher.generate(ids, assistant_model=model, **greedy).shape == expected.shape
+    with pytest.raises(ValueError, match="LongRoPE"):
+        model.generate(ids, prompt_lookup_num_tokens=4, **greedy)
+    beyond = ids.repeat(1, 2)
+    assert model.generate(beyond, prompt_lookup_num_tokens=4, **greedy).equal(model.generate(beyond, **greedy))
+
+
 @pytest.mark.parametrize("family", ["gemma3_text"])
 def test_copies_run_on_their_own_weights(student):
     ids = tiny.tokens(1, 20)
