@@ -3,7 +3,7 @@
     python benchmarks/census.py --out census.jsonl
 
 A family converts if its student, with nothing dropped or rounded, has the teacher's logits, and at the default budget
-has the same logits whole and in pieces.
+has the same logits whole and in pieces, as far as its teacher has.
 """
 
 import argparse
@@ -21,13 +21,13 @@ from hf_hybrid_gdn.teachers.miniature import miniature
 from hf_hybrid_gdn.teachers.parity import wrappable_config
 
 RECIPE = Recipe(steps=1, sequence_length=48, tokens=96, held_out_tokens=48, ranking_steps=1, gate_steps=1)
-
+TOLERANCE = 1e-3
 
 # Without these, a family's default configuration cannot be built, or has no attention.
 NEEDS = {
     **{name: {"head_dim": 128} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe")},
     "bamba": {"attn_layer_indices": [3]},
-    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "granitemoehybrid": {"num_hidden_layers": 6, "layer_types": ["mamba", "attention"] * 3},
     "lfm2_moe": {"num_hidden_layers": 6, "layer_types": ["conv", "full_attention"] * 3},
     "ministral": {"head_dim": 128, "num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3},
@@ -36,16 +36,24 @@ NEEDS = {
 }
 
 
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def error_in_pieces(model, ids):
+    first = model(ids[:, :40], use_cache=True)
+    return error(torch.cat([first.logits, model(ids[:, 40:], cache=first.cache).logits], 1), model(ids).logits)
+
+
 @torch.no_grad()
 def check(teacher, ids):
     options = {"window": 8, "calibration": ids, "recipe": RECIPE, "device": "cpu", "progress": False}
     student = HybridGDNForCausalLM.from_teacher(teacher, **options)
-    first = student(ids[:1, :40], use_cache=True)
-    pieces = torch.cat([first.logits, student(ids[:1, 40:], cache=first.cache).logits], 1)
-    torch.testing.assert_close(pieces, student(ids[:1]).logits, atol=1e-3, rtol=1e-3)
+    # Some teachers differ from themselves in pieces, by round-off or by a fault in their own code.
+    assert error_in_pieces(student, ids[:1]) < TOLERANCE + 10 * error_in_pieces(teacher, ids[:1]), "pieces differ"
     student.config.update({"keep_tokens": 1, "cache_bits": 16})
-    torch.testing.assert_close(student(ids).logits, teacher(ids, use_cache=False).logits, atol=1e-3, rtol=1e-3)
-    return {"outcome": "converts", "layers_without_rope": student.config.layers_without_rope}
+    assert error(student(ids).logits, teacher(ids, use_cache=False).logits) < TOLERANCE, "logits differ"
+    return {"outcome": "converts"}
 
 
 def outcome(model_type):

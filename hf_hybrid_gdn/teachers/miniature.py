@@ -15,6 +15,7 @@ _SMALL = {
     "initializer_range": 0.1,
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 16),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
     **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "mamba_n_heads": 4, "mamba_d_head": 64},
 }
 _MOST_PARAMETERS = 5e7
