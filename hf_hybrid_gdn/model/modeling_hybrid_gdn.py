@@ -33,7 +33,7 @@ from .cache.memory import fit_cache, note_call
 from .cache.sizes import attention_bytes, recurrent_bytes
 from .checkpoint.atomic import staged
 from .checkpoint.caches import load_cache, save_cache
-from .checkpoint.companions import save_companions
+from .checkpoint.companions import Companions, load_companions, save_companions
 from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
 from .checkpoint.format_2.headwise import HeadwiseMemory
 from .checkpoint.format_2.window import WindowedGatedDeltaNet
@@ -286,6 +286,7 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         self.teacher_tokenizer: PreTrainedTokenizerBase | None = None
         self.teacher_processor: ProcessorMixin | None = None
         self._loaded_with: dict[str, object] = {}
+        self._private_companions: Companions | None = None
         self.post_init()
 
     @classmethod
@@ -383,6 +384,8 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         # Without the token, which would be pickled along with the model.
         model._loaded_with = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs and name != "token"}
+        if token := kwargs.get("token"):  # so what a later save would need it for is read now
+            model._private_companions = load_companions(model, model._loaded_with | {"token": token})
         if (path := optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
             try:
                 model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
@@ -432,7 +435,8 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             save_memory(self, folder, teacher_digest)
         else:  # an earlier memory in this folder would be loaded in place of these weights
             (folder / MEMORY_NAME).unlink(missing_ok=True)
-        save_companions(self, folder, self._loaded_with | {"token": destination.get("token")})
+        hub = self._loaded_with | {"token": destination.get("token")}
+        save_companions(self, folder, lambda: self._private_companions or load_companions(self, hub))
         self.save_report(folder)
         if push:
             repo_id = destination.pop("repo_id", folder.name)

@@ -119,7 +119,11 @@ def _carries_rope(block: Block, x: Tensor) -> bool:
     if rope is None or not hasattr(family_of(attention), "apply_rotary_pos_emb"):
         return False
     heads, unrotated = block.tap(x), block.tap(x, rotated=False)
-    return _difference(undo_rope(heads, rope).key, unrotated.key) < _difference(heads.key, unrotated.key)
+    undone = undo_rope(heads, rope)
+    # Borrowed keys are the same in both taps, so there only the queries can tell.
+    if heads.key.equal(unrotated.key):
+        return _difference(undone.query, unrotated.query) < _difference(heads.query, unrotated.query)
+    return _difference(undone.key, unrotated.key) < _difference(heads.key, unrotated.key)
 
 
 @torch.no_grad()

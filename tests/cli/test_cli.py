@@ -41,7 +41,7 @@ def test_convert_saves_a_whole_student_and_reports(teacher_folder, tmp_path, mon
 def test_the_heads_to_keep_can_be_listed(teacher_folder, tmp_path):
     result = run("convert", teacher_folder, tmp_path / "a", "--keep-heads", "1:0,2:1", "--window", 64, "--steps", 1)
     assert "layer:head: 1:0, 2:1" in result.stdout
-    assert "--recipe quick_heads --keep-heads 1:0,2:1, --window 64" in (tmp_path / "a/README.md").read_text()
+    assert "--recipe quick --keep-heads 1:0,2:1, --window 64" in (tmp_path / "a/README.md").read_text()
 
 
 def test_evaluate_writes_a_table_json_and_a_heat_map(teacher_folder, tmp_path):

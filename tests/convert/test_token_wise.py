@@ -23,7 +23,8 @@ from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny
 
 CPU = torch.device("cpu")
-RECIPE = Recipe(steps=12, batch_size=2, sequence_length=64, tokens=2048, held_out_tokens=256, gate_steps=30)
+NO_WORDS = {"lookups": 0, "chat_share": 0, "copy_share": 0}
+RECIPE = Recipe(steps=12, batch_size=2, sequence_length=64, tokens=2048, held_out_tokens=256, gate_steps=30, **NO_WORDS)
 WHOLE = dataclasses.replace(RECIPE, polish_steps=16, polish_batch_size=4, polish_length=64, polish_rate=0.3)
 
 

@@ -39,7 +39,7 @@ def solve(task, text):
         (missing,) = common - set(re.search(r"votes are (\w+), (\w+)", text).groups())
         return missing
     if task == "copy":
-        kind, start = re.search(r"word for word:\n<(\w+)>\n(.{1,3}\S)", text, re.DOTALL).groups()
+        kind, start = re.search(r"verbatim:\n<(\w+)>\n(.{1,3}\S)", text, re.DOTALL).groups()
         return re.search(rf"<{kind}>\n(.*)\n</{kind}>", text, re.DOTALL)[1].removeprefix(start).removeprefix(" ")
     if task == "turns":
         prices = dict(re.findall(r"\nThe (\w+) costs (\d+)", text))

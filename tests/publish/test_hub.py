@@ -85,6 +85,7 @@ def test_a_pushed_memory_loads_on_the_teachers_recorded_commit(world):
     assert [name for name in world.hub.files("me/memory") if name.endswith(".safetensors")] == ["memory.safetensors"]
     whole, rejoined = (load_file(world.folder / name / "model.safetensors") for name in ("headwise", "rejoined"))
     tiny.close(rejoined, whole, 0)
+    assert (world.folder / "rejoined/tokenizer_config.json").exists()
     assert "folder" in world.printed["orphan"]
 
 

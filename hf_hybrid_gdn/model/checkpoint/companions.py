@@ -1,32 +1,48 @@
 """The tokenizer and the processor that go with a student's weights."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from .files import HubOptions, optional_file
 
+_PROCESSOR_FILES = (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)
 
-def save_companions(model: PreTrainedModel, folder: Path, hub: HubOptions) -> None:
-    """The student's own or, unless `folder` has some already, those that are where it was loaded from."""
-    source = model.name_or_path
 
-    def can_carry_over(*names: str) -> bool:
-        is_there = any((folder / name).exists() for name in names)
-        return not is_there and any(optional_file(source, name, hub) for name in names)
+class Companions(NamedTuple):
+    processor: ProcessorMixin | None
+    tokenizer: PreTrainedTokenizerBase | None
 
-    processor, tokenizer = model.teacher_processor, model.teacher_tokenizer
-    # A processor writes a tokenizer too, which must not displace the user's.
-    if processor is None and model.vision is not None and can_carry_over(PROCESSOR_NAME, IMAGE_PROCESSOR_NAME):
-        has_tokenizer = (folder / TOKENIZER_CONFIG_FILE).exists()
-        tokenizer = tokenizer or (AutoTokenizer.from_pretrained(folder) if has_tokenizer else None)
+
+def load_companions(model: PreTrainedModel, hub: HubOptions) -> Companions:
+    """Those that are where the student was loaded from."""
+    source, processor, tokenizer = model.name_or_path, None, None
+    if model.vision is not None and any(optional_file(source, name, hub) for name in _PROCESSOR_FILES):
         processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, **hub)
-    if processor is not None:
-        processor.save_pretrained(folder)
-    if tokenizer is None and can_carry_over(TOKENIZER_CONFIG_FILE):
+    if optional_file(source, TOKENIZER_CONFIG_FILE, hub):
         # Given the configuration, it does not ask to run a remote student's code.
         tokenizer = AutoTokenizer.from_pretrained(source, config=model.config, trust_remote_code=False, **hub)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+    return Companions(processor, tokenizer)
+
+
+def save_companions(model: PreTrainedModel, folder: Path, find_earlier: Callable[[], Companions]) -> None:
+    """The student's own or, unless `folder` has some already, the earlier ones."""
+    find_earlier = functools.cache(find_earlier)
+    processor, tokenizer = model.teacher_processor, model.teacher_tokenizer
+    has_tokenizer = (folder / TOKENIZER_CONFIG_FILE).exists()
+    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
+    if processor is None and model.vision is not None and not has_processor:
+        processor = find_earlier().processor
+        # A processor writes a tokenizer too, which must not displace the user's.
+        if processor is not None and tokenizer is None and has_tokenizer:
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+    if processor is None and tokenizer is None and not has_tokenizer:
+        tokenizer = find_earlier().tokenizer
+    for companion in (processor, tokenizer):
+        if companion is not None:
+            companion.save_pretrained(folder)
