@@ -5,6 +5,7 @@ import pytest
 import torch
 from huggingface_hub.utils import _cache_assets
 
+from hf_hybrid_gdn.publish import plots
 from tests import tiny
 
 # Tiny models gain nothing from threads, here or in the processes that tests start.
@@ -88,3 +89,10 @@ def replays(monkeypatch):
 def own_cache_of_fingerprints(tmp_path_factory):
     """For this process, which has read the variable already, and for those that it starts."""
     os.environ["HF_ASSETS_CACHE"] = _cache_assets.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture(autouse=True)
+def plots_only_where_cards_are_tested(request, monkeypatch):
+    """Drawing them takes longer than converting a tiny teacher."""
+    if request.path.parent.name != "publish":
+        monkeypatch.setattr(plots, "as_png", lambda *_: b"")

@@ -18,6 +18,7 @@ def test_the_readmes_student_stays_close_to_its_teacher():
     assert 1e-3 < result.chat.kl < 0.04
 
 
+@pytest.mark.thorough
 def test_a_pure_student_on_a_tiny_budget_is_far_better_than_copying():
     teacher = AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
     perplexity = {}

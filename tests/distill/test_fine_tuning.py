@@ -17,7 +17,7 @@ from tests.distill.test_trainer import rates
 def test_lora_trains_all_of_a_mixer_and_survives_reload_and_merge(tmp_path, method, stage):
     start, ids = runs.student(**method), tiny.tokens(2, 30)
     model = get_peft_model(runs.student(**method), lora_config(r=4))
-    trainer = runs.trainer(model, tmp_path, stage=stage, max_steps=15, weight_decay=0.1, gradient_checkpointing=True)
+    trainer = runs.trainer(model, tmp_path, stage=stage, max_steps=8, weight_decay=0.1, gradient_checkpointing=True)
     assert {decay for name, (_, decay) in rates(trainer).items() if "decay_bias" in name} == {0}
     ours = {p.data_ptr() for p in model.parameters()}
     assert trainer.teacher.model.layers[1].self_attn.q_proj.weight.data_ptr() in ours

@@ -1,5 +1,7 @@
 import copy
+import functools
 import math
+import tempfile
 
 import pytest
 import torch
@@ -46,6 +48,14 @@ def test_an_align_step_fits_each_mixer_on_the_teachers_input(tmp_path):
     tiny.close(dict(model.named_parameters()), descended(oracle, torch.cat(errors).mean()), 2e-5)
 
 
+@functools.cache
+def weights_around_a_plain_update(stage, **method):
+    student = runs.student(**method)
+    with tempfile.TemporaryDirectory() as folder:
+        runs.trainer(student, folder, stage=stage, **SGD).train()
+    return runs.student(**method).state_dict(), student.state_dict()
+
+
 @stages
 @pytest.mark.parametrize(
     "variant",
@@ -59,11 +69,11 @@ def test_an_align_step_fits_each_mixer_on_the_teachers_input(tmp_path):
     ids=["accumulated", "checkpointed", "reentrant", "packed", "packed by lengths"],
 )
 def test_the_update_does_not_depend_on_how_it_is_computed(tmp_path, method, stage, variant):
-    start, plain, other = runs.student(**method), runs.student(**method), runs.student(**method)
-    runs.trainer(plain, tmp_path, stage=stage, **SGD).train()
+    start, plain = weights_around_a_plain_update(stage, **method)
+    other = runs.student(**method)
     runs.trainer(other, tmp_path, stage=stage, **SGD | variant).train()
-    assert any(not tensor.allclose(start.state_dict()[n], atol=1e-3) for n, tensor in plain.state_dict().items())
-    tiny.close(other.state_dict(), plain.state_dict(), 2e-5)
+    assert any(not tensor.allclose(start[name], atol=1e-3) for name, tensor in plain.items())
+    tiny.close(other.state_dict(), plain, 2e-5)
 
 
 @stages

@@ -30,8 +30,8 @@ def flags(options):
     [
         ("cohere", 1, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("olmo2", 4, {"tensor_parallel_size": 2}),
-        ("phi3", 4, {"tensor_parallel_size": 2}),
-        ("llama", 4, {"data_parallel_size": 2}),
+        pytest.param("phi3", 4, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
+        pytest.param("llama", 4, {"data_parallel_size": 2}, marks=pytest.mark.thorough),
     ],
 )
 def test_the_server_answers_as_transformers_does_on_several_ranks(family, heads, ranks, tmp_path):

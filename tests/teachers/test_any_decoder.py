@@ -18,7 +18,14 @@ pytestmark = pytest.mark.slow
 
 RECIPE = Recipe(steps=8, sequence_length=24, batch_size=4, held_out_tokens=96, polish_steps=2, polish_length=48)
 EVERY_FAMILY = families.FAMILIES | families.TOKEN_WISE_ONLY
-CASES = [(family, "tokens") for family in EVERY_FAMILY] + [(family, "pure") for family in families.FAMILIES]
+# test_families.py holds every family to the oracles. Here CI takes one of those whose blocks are built alike.
+DISTINCT = ("llama", "qwen3", "granite", "gemma2", "phi3", "olmo2", "cohere", "mixtral")
+IN_CI = {"pure": DISTINCT, "tokens": (*DISTINCT, "smollm3", "glm4", "stablelm", *families.TOKEN_WISE_ONLY)}
+CASES = [
+    pytest.param(family, method, marks=() if family in IN_CI[method] else pytest.mark.thorough)
+    for method, group in (("tokens", EVERY_FAMILY), ("pure", families.FAMILIES))
+    for family in group
+]
 
 
 def convert(teacher, **options):

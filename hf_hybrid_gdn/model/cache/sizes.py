@@ -1,10 +1,15 @@
 """What the teacher's own layers hold for one sequence in the default cache."""
 
+import weakref
+
 import torch
 from torch import nn
 from transformers import DynamicCache, PreTrainedConfig
 
 from .layer_types import SLIDING, borrowing_layers
+
+# The pass is slow, and the search for a break-even length asks dozens of times.
+_RECURRENT_BYTES: weakref.WeakKeyDictionary[nn.Module, dict[torch.dtype, int]] = weakref.WeakKeyDictionary()
 
 
 def attention_bytes(config: PreTrainedConfig, index: int, length: int, dtype: torch.dtype) -> int:
@@ -18,9 +23,16 @@ def attention_bytes(config: PreTrainedConfig, index: int, length: int, dtype: to
     return 2 * heads * head_dim * dtype.itemsize * length
 
 
-@torch.no_grad()
 def recurrent_bytes(block: nn.Module, config: PreTrainedConfig, dtype: torch.dtype) -> int:
-    """What a recurrent block of the teacher's holds for one sequence, from a pass that computes nothing."""
+    """What a recurrent block of the teacher's holds for one sequence."""
+    known = _RECURRENT_BYTES.setdefault(block, {})
+    if dtype not in known:
+        known[dtype] = _bytes_after_an_empty_pass(block, config, dtype)
+    return known[dtype]
+
+
+@torch.no_grad()
+def _bytes_after_an_empty_pass(block: nn.Module, config: PreTrainedConfig, dtype: torch.dtype) -> int:
     layer = next(child for child in block.children() if hasattr(child, "layer_idx"))
     tensors = dict((*layer.named_parameters(), *layer.named_buffers()))
     shapes = {name: torch.empty(tensor.shape, dtype=dtype, device="meta") for name, tensor in tensors.items()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from .atomic import staged
 
 _ROOT = Path(__file__).parents[1]
+_MAIN_FILE = "modeling_hybrid_gdn.py"
 _RELATIVE_IMPORT = re.compile(r"^(?P<indent> *)from (?P<dots>\.+)(?P<module>[\w.]+) import ", re.MULTILINE)
 _OPTIONAL_IMPORT = re.compile(r"^import (triton|numba).*$", re.MULTILINE)
 AUTO_MAP = {
@@ -34,7 +35,11 @@ def _flattened(source: str, parts: tuple[str, ...]) -> str:
 
 
 def write_remote_code(folder: Path) -> None:
-    for path in _ROOT.rglob("[!_]*.py"):
-        parts = path.relative_to(_ROOT).parts
-        with staged(folder / "_".join(parts)) as file:
+    # One staging folder serves all the files. Making one for each would take most of the time of a small save.
+    with staged(folder / _MAIN_FILE) as main_file:
+        for path in _ROOT.rglob("[!_]*.py"):
+            parts = path.relative_to(_ROOT).parts
+            file = main_file.with_name("_".join(parts))
             file.write_text(_flattened(path.read_text(encoding="utf-8"), parts), encoding="utf-8")
+            if file != main_file:
+                file.replace(folder / file.name)

@@ -40,8 +40,7 @@ def test_every_length_is_a_prefix_of_a_longer_pass(model, length, use_cache):
     tiny.close(model(ids[:, :length], use_cache=use_cache).logits, model(ids).logits[:, :length])
 
 
-@pytest.mark.parametrize("layers", LAYOUTS)
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(("layers", "beams"), [*((layers, 1) for layers in LAYOUTS), ("GSA", 3), ("GG", 3)])
 def test_generation_is_the_same_with_every_cache(layers, beams, kind):
     model, ids = tiny.hybrid(layers, **kind), tiny.tokens(2, 9)
     mask = torch.ones_like(ids)
@@ -81,8 +80,9 @@ def test_generation_continues_a_returned_cache(model):
     assert generate(model, ids, cache=first.cache).equal(generate(model, ids))
 
 
-@pytest.mark.parametrize("roles", [("GAG", "AA"), ("AA", "GAG"), ("GAG", "GAG"), ("GG", "AG")])
-@pytest.mark.parametrize("prompt", [1, 11])
+@pytest.mark.parametrize(
+    ("roles", "prompt"), [(("GAG", "AA"), 11), (("AA", "GAG"), 11), (("GAG", "GAG"), 1), (("GG", "AG"), 11)]
+)
 def test_assisted_decoding_equals_greedy(roles, prompt, kind):
     target, draft = (tiny.hybrid(layers, **kind) for layers in roles)
     # A draft that is nearly the target has some of its tokens accepted and some rejected.

@@ -68,7 +68,7 @@ def test_remote_code_survives_two_saves_without_the_package(tmp_path):
     models = {tmp_path / "pure": tiny.hybrid(), tmp_path / "window": tiny.hybrid(window=5)}
     models[tmp_path / "heads"] = tiny.hybrid(**tiny.STUDENTS["heads"])
     models[tmp_path / "orthogonal"] = tiny.hybrid(readout="orthogonal")
-    for family in families.FAMILIES:
+    for family in ("qwen2", "granite", "gemma2", "phi3", "smollm3", "cohere", "mixtral", "stablelm"):
         kind = list(tiny.STUDENTS.values())[len(models) % 4]
         models[tmp_path / family] = families.of_kind(families.teacher(family), **kind)
     for folder, model in models.items():

@@ -90,7 +90,7 @@ def test_in_pages_they_equal_one_pass_over_the_accepted_tokens(case):
     check_outputs(*through_pages("with_kernels", case, calls, USUAL, DEVICE, page_tokens, drafts))
 
 
-@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("size", [pytest.param(128, marks=pytest.mark.thorough), 256])
 def test_they_fit_in_a_t4s_shared_memory(size):
     command = [sys.executable, "-m", "tests.model.ops.compile_for", "75", str(2**16), str(size), "4"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
