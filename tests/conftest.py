@@ -41,6 +41,11 @@ def pytest_make_collect_report(collector):
     return fail_if_skipped((yield), collector.config)
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("thorough"):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     # Trainer collects garbage at each start, which would walk all the imported libraries every time.
     gc.freeze()
@@ -51,7 +56,11 @@ def window(request):
     return request.param
 
 
-@pytest.fixture(params=["pure", "window", "heads", "tokens"])
+# No new student is of these kinds. In CI, test_released.py holds the stored ones to their logits.
+FORMAT_2 = [pytest.param(name, marks=pytest.mark.thorough) for name in ("window", "heads")]
+
+
+@pytest.fixture(params=["pure", *FORMAT_2, "tokens"])
 def kind(request):
     """The options that make each kind of student that can be loaded, for `tiny.hybrid` and `families.of_kind`."""
     return tiny.STUDENTS[request.param]

@@ -51,6 +51,7 @@ def test_the_student_saves_memory_from_the_stated_length_on(method):
     assert plan(teacher, keep="100%").break_even is None
 
 
+@pytest.mark.thorough
 def test_a_70b_model_is_planned_from_its_config_alone(tmp_path):
     AutoConfig.for_model("llama", **LLAMA_70B).save_pretrained(tmp_path)
     result = CliRunner().invoke(app, ["plan", str(tmp_path), "--keep", "25%", "--memory", "320GB", "--json"])

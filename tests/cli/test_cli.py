@@ -139,6 +139,7 @@ def test_a_stopped_conversion_goes_on_when_run_again(teacher_folder, tmp_path, m
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").conversion_report["resumed_layers"] == [0, 1, 2, 3]
 
 
+@pytest.mark.thorough
 def test_a_distillation_in_mixed_precision_ends_with_its_evaluation(teacher_folder, tmp_path, monkeypatch):
     """As on a GPU, where the command trains in bf16."""
     runs.student(teacher_folder, keep_tokens=0.4, window=5).save_pretrained(tmp_path / "student")
@@ -163,6 +164,7 @@ def test_a_resumed_distillation_raises_no_false_alarm(tmp_path, monkeypatch):
     assert "missing keys" not in str(logged.call_args_list) and "save_steps" not in str(logged.call_args_list)
 
 
+@pytest.mark.thorough
 def test_a_killed_distillation_goes_on_to_the_same_student(teacher_folder, tmp_path):
     run("convert", teacher_folder, tmp_path / "student", "--window", 8, "--steps", 1)
     (tmp_path / "text.txt").write_text("".join(f"Line {i} of the text. " for i in range(500)))

@@ -26,6 +26,7 @@ def kl(student):
     return text_scores(student, tiny.tokens(8, 48, seed=9), tiny.teacher())["kl"]
 
 
+@pytest.mark.thorough
 def test_each_stage_brings_the_student_closer_and_the_teacher_stays_bit_for_bit():
     options = {"keep_heads": [(1, 0), (2, 1)]}
     copied, started = convert(init="copy", **options), convert(init="taylor_only", **options)
@@ -52,6 +53,7 @@ def test_the_heads_that_matter_are_kept_and_shown(seed, tmp_path):
         assert "..A.\nA..." in card and "(heads.png)" in card and "keep_heads='2/8'" in card
 
 
+@pytest.mark.thorough
 def test_a_workspace_serves_a_stopped_run_and_another_budget(tmp_path, monkeypatch):
     options = {"recipe": WHOLE, "calibration": None}
     expected = convert(**options)

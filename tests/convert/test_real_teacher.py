@@ -9,8 +9,8 @@ TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_the_readmes_student_stays_close_to_its_teacher():
-    """The bare call, on a quarter of its text and steps."""
-    recipe = Recipe.named("quick", steps=3, tokens=3072, ranking_steps=2)
+    """The bare call, on a sixth of its text, in rows of half the length."""
+    recipe = Recipe.named("quick", steps=2, sequence_length=512, tokens=2048, held_out_tokens=512, ranking_steps=4)
     student = HybridGDNForCausalLM.from_teacher(TEACHER, recipe=recipe, device="cpu").float()
     teacher = AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)
     result = evaluate(student, teacher, tokens=2, trials=0, lengths=[], chats=3, answer_tokens=48)

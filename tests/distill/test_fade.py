@@ -43,6 +43,7 @@ def test_each_checkpoint_holds_its_fade_and_can_be_resumed(tmp_path):
         assert model.config.readout == whole.config.readout == "plain"
 
 
+@pytest.mark.thorough
 def test_the_commands_end_in_a_student_that_can_be_exported(teacher_folder, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     for command in (

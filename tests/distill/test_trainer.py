@@ -200,7 +200,7 @@ def test_a_half_precision_student_trains_on_fp32_weights(tmp_path, stage, dtype)
     assert all(p.dtype == (torch.float32 if "decay_bias" in n else dtype) for n, p in model.named_parameters())
 
 
-@stages
+@pytest.mark.parametrize("stage", ["kl", pytest.param("align", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize(
     "data", [ROWS * 3, ["Some text, " * n for n in range(1, 9)], None], ids=["ids", "text", "none"]
 )

@@ -62,6 +62,7 @@ def test_the_cards_call_and_command_make_the_student_again(student, teacher_fold
     tiny.close(AutoModelForCausalLM.from_pretrained(tmp_path / "c").state_dict(), other.state_dict(), 0)
 
 
+@pytest.mark.thorough
 def test_the_command_of_a_large_teachers_student_allows_for_its_shorter_recipe(teacher_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "_FULL_STEPS_UP_TO", 1000)
     changes = {"sequence_length": 48, "tokens": 96, "held_out_tokens": 48, "polish_length": 48, "ranking_steps": 1}

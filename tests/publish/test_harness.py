@@ -11,7 +11,7 @@ import yaml
 
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 ROWS = [
     {"question": "Why " * n + "so?", "choices": ["yes", "certainly not"], "answer": n % 2} for n in (1, 30, 4, 11, 2)

@@ -33,7 +33,7 @@ def reply(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("adapter", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_it_answers_as_generate_does_whole_and_streamed(adapter, folder, tmp_path):
     model = HybridGDNForCausalLM.from_pretrained(folder)
     if adapter:

@@ -21,6 +21,7 @@ def drafts(llm):
     return accepted, metric(llm, "vllm:spec_decode_num_draft_tokens") - accepted
 
 
+@pytest.mark.thorough
 def test_a_prefix_that_ends_among_a_models_drafts_is_hit(tmp_path):
     student, folder = saved_student(tmp_path, num_hidden_layers=2)
     drafting = {"method": "draft_model", "model": str(tmp_path / "teacher"), "num_speculative_tokens": 3}

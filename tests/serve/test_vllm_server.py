@@ -29,7 +29,7 @@ def flags(options):
     ("family", "heads", "ranks"),
     [
         ("cohere", 1, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
-        ("olmo2", 4, {"tensor_parallel_size": 2}),
+        pytest.param("olmo2", 4, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
         pytest.param("phi3", 4, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
         pytest.param("llama", 4, {"data_parallel_size": 2}, marks=pytest.mark.thorough),
     ],

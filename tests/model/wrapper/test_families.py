@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 FORMAT_2 = ["llama", "qwen2", "gemma2", "phi3", "smollm3", "glm4"]
 CASES = [(family, "tokens") for family in families.FAMILIES | families.TOKEN_WISE_ONLY]
 CASES += [(family, "pure") for family in families.FAMILIES]
-CASES += [(family, kind) for family in FORMAT_2 for kind in ("window", "heads")]
+CASES += [pytest.param(family, kind, marks=pytest.mark.thorough) for family in FORMAT_2 for kind in ("window", "heads")]
 every_family = pytest.mark.parametrize(("family", "kind"), CASES, indirect=["kind"])
 
 
