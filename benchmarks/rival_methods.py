@@ -6,8 +6,11 @@ Each imports its own library only when it is used, since no one environment can 
 import itertools
 
 import torch
+from rounded_caches import Fp8, Grouped, size_share
 from transformers import AutoModelForCausalLM, DynamicCache, QuantizedCache
 
+# A CPU computes in fp32, but its caches are counted in bf16 all the same.
+BYTES_AN_ELEMENT = 2
 # For each back end, the axes that make a group of one token's channels, and of one channel's tokens.
 _AXES = {"quanto": {"token": 0, "channel": -1}, "hqq": {"token": 1, "channel": 0}}
 QUANTISED = {
@@ -29,7 +32,11 @@ _SCORERS = {
 }
 PRESSES = {"kvzip": "KVzipPress", "streaming": "StreamingLLMPress", **_SCORERS}
 PRESSES |= {f"ada_{name}": press for name, press in _SCORERS.items()}
-METHODS = ("teacher", "student", "no_memory", *QUANTISED, *PRESSES)
+ROUNDED = {"fp8": Fp8(), "grouped_4bit": Grouped(4), "grouped_2bit": Grouped(2)}
+# A press that keeps more tokens, in 4 bits.
+PRESSED_AND_ROUNDED = {f"{name}_4bit": name for name in PRESSES}
+STUDENTS = {"student": {}, **{f"student_one_in_{count}": {"keep_tokens": 1 / count} for count in (2, 8, 16)}}
+METHODS = ("teacher", *STUDENTS, *QUANTISED, *ROUNDED, *PRESSES, *PRESSED_AND_ROUNDED)
 
 
 class Whole:
@@ -42,9 +49,14 @@ class Whole:
         return self.model.model(input_ids=context, use_cache=True).past_key_values
 
     def cache_bytes(self, cache):
-        from hf_hybrid_gdn.evaluation.cache_size import bytes_held
+        return sum(BYTES_AN_ELEMENT * (layer.keys.numel() + layer.values.numel()) for layer in cache.layers)
 
-        return bytes_held(cache)
+
+class Student(Whole):
+    def cache_bytes(self, cache):
+        from hf_hybrid_gdn.convert.sizes import Sizes
+
+        return Sizes.of(self.model.config, torch.bfloat16).cache_bytes(cache.get_seq_length())
 
 
 class Quantised(Whole):
@@ -56,6 +68,11 @@ class Quantised(Whole):
         cache = QuantizedCache(config=self.model.config, **self.options)
         self.model.model(input_ids=context, past_key_values=cache)
         return cache
+
+    def cache_bytes(self, cache):
+        from hf_hybrid_gdn.evaluation.cache_size import bytes_held
+
+        return bytes_held(cache)
 
 
 class Pressed(Whole):
@@ -79,22 +96,50 @@ class Pressed(Whole):
         for block, layer in zip(self.model.model.layers, cache.layers, strict=True):
             masked = getattr(block.self_attn, "masked_key_indices", None)
             entries = layer.keys.shape[:3].numel() - (0 if masked is None else len(masked[0]))
-            total += entries * (layer.keys[0, 0, 0].nbytes + layer.values[0, 0, 0].nbytes)
+            total += entries * BYTES_AN_ELEMENT * (layer.keys.shape[-1] + layer.values.shape[-1])
         return total
+
+
+class Rounded:
+    """Another method, whose cache is then rounded."""
+
+    def __init__(self, method, rounding):
+        self.method = method
+        self.model = method.model
+        self.rounding = rounding
+
+    def prefill(self, context):
+        cache = self.method.prefill(context)
+        for layer in cache.layers:
+            self.rounding.apply(layer.keys, layer.values)
+        return cache
+
+    def cache_bytes(self, cache):
+        return round(self.method.cache_bytes(cache) * size_share(self.rounding, cache.layers[0].keys.shape[2]))
+
+
+def working_dtype(device):
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
 def build(name, metadata, device):
     """`metadata` is that of the file of trials. A press is given as many bytes as the student's cache has."""
-    if name in ("student", "no_memory"):
+    dtype, student_share = working_dtype(device), float(metadata["cache_share"])
+    if name in STUDENTS:
         from hf_hybrid_gdn import HybridGDNForCausalLM
 
-        # Or fla would tune itself for minutes, for a read that is not used.
-        options = {"window_only": True, "recurrence_backend": "chunked"} if name == "no_memory" else {}
-        student = HybridGDNForCausalLM.from_pretrained(metadata["student"], dtype=torch.bfloat16, **options)
-        return Whole(student.to(device))
-    teacher = AutoModelForCausalLM.from_pretrained(metadata["teacher"], dtype=torch.bfloat16).to(device)
+        student = HybridGDNForCausalLM.from_pretrained(metadata["student"], dtype=dtype, **STUDENTS[name])
+        return Student(student.to(device))
+    teacher = AutoModelForCausalLM.from_pretrained(metadata["teacher"], dtype=dtype).to(device)
     if name in QUANTISED:
         return Quantised(teacher, QUANTISED[name])
+    if name in ROUNDED:
+        return Rounded(Whole(teacher), ROUNDED[name])
     if name in PRESSES:
-        return Pressed(teacher, name, float(metadata["cache_share"]))
+        return Pressed(teacher, name, student_share)
+    if name in PRESSED_AND_ROUNDED:
+        # With no exact window, the share of the bytes does not depend on how many tokens the press keeps.
+        rounding = Grouped(4, window=0)
+        kept_share = min(student_share * 16 / rounding.bits_an_element, 1)
+        return Rounded(Pressed(teacher, PRESSED_AND_ROUNDED[name], kept_share), rounding)
     return Whole(teacher)

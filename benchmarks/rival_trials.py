@@ -11,18 +11,19 @@ from pathlib import Path
 
 import torch
 from protocol import FACT_SEEDS
+from rival_methods import working_dtype
 from safetensors.torch import save_file
 from shapes import DEVICE
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from hf_hybrid_gdn import HybridGDNForCausalLM
+from hf_hybrid_gdn.convert.sizes import Sizes
 from hf_hybrid_gdn.data.sources import windows
 from hf_hybrid_gdn.evaluation import tasks
-from hf_hybrid_gdn.evaluation.cache_size import cache_bytes
 
-# The end of each prompt, which is read only once the rest is compressed. It holds any task's questions and answers,
-# even where every digit is a token.
+# The end of each prompt, which is read only once the rest is compressed. It holds a short task's questions and
+# answers, even where every digit is a token.
 ENDING = 64
+SHORT_TASKS = [task for task in tasks.TASKS if task not in ("copy", "turns")]
 
 
 def scored_tokens(probe):
@@ -45,16 +46,16 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("student")
     parser.add_argument("--length", type=int, required=True)
-    parser.add_argument("--tasks", nargs="+", choices=tasks.TASKS, default=list(tasks.TASKS))
+    parser.add_argument("--tasks", nargs="*", choices=SHORT_TASKS, default=SHORT_TASKS)
     parser.add_argument("--trials", type=int, default=100, help="for each task")
     parser.add_argument("--passages", type=int, default=32, help="of plain text")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="choose among rivals on valid only")
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
-    student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.bfloat16).to(DEVICE)
-    teacher_name = student.config.teacher_name_or_path
-    teacher = AutoModelForCausalLM.from_pretrained(teacher_name, dtype=torch.bfloat16).to(DEVICE)
+    config = AutoConfig.from_pretrained(arguments.student)
+    teacher_name = config.teacher_name_or_path
+    teacher = AutoModelForCausalLM.from_pretrained(teacher_name, dtype=working_dtype(DEVICE)).to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(teacher_name)
     text = (arguments.data / f"wiki.{arguments.split}.raw").read_text(encoding="utf-8")
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
@@ -67,13 +68,14 @@ def main():
         tensors[f"{task}.ids"] = torch.stack([probe.ids for probe in probes])
         tensors[f"{task}.scored"] = torch.stack([scored_tokens(probe) for probe in probes])
 
-    context = passages[0, :-ENDING]
+    context = arguments.length - ENDING
+    own, whole = Sizes.of(config, torch.bfloat16), Sizes.of_teacher(config, torch.bfloat16)
     metadata = {
         "teacher": teacher_name,
         "student": arguments.student,
         "split": arguments.split,
         "tasks": " ".join(arguments.tasks),
-        "cache_share": str(cache_bytes(student, context) / cache_bytes(teacher, context)),
+        "cache_share": str(own.cache_bytes(context) / whole.cache_bytes(context)),
     }
     save_file(tensors, arguments.out, metadata)
 

@@ -1,10 +1,10 @@
 """Scores a student and other ways to shrink its teacher's cache, on the prompts that rival_trials.py wrote.
 
-    python benchmarks/rivals.py trials.safetensors teacher student no_memory quanto_4bit_by_channel --out rivals.jsonl
-    KVPRESS_VENV/bin/python benchmarks/rivals.py trials.safetensors kvzip --out rivals.jsonl
+    python benchmarks/rivals.py trials.safetensors teacher student fp8 grouped_4bit grouped_2bit --out rivals.jsonl
+    KVPRESS_VENV/bin/python benchmarks/rivals.py trials.safetensors kvzip kvzip_4bit --out rivals.jsonl
 
-The quantised caches need `hqq` or `optimum-quanto`. The presses need an environment with `kvpress` alone.
-Each method compresses the context before it sees the ending, which holds the question.
+Transformers' own quantised caches need `hqq` or `optimum-quanto`. The presses need an environment with `kvpress`
+alone. Each method compresses the context before it sees the ending, which holds the question.
 """
 
 import argparse
