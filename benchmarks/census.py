@@ -7,6 +7,7 @@ has the same logits whole and in pieces, as far as its teacher has.
 """
 
 import argparse
+import copy
 import warnings
 from pathlib import Path
 
@@ -45,6 +46,14 @@ def error_in_pieces(model, ids):
     return error(torch.cat([first.logits, model(ids[:, 40:], cache=first.cache).logits], 1), model(ids).logits)
 
 
+def round_off(teacher, ids):
+    """What a change in the last bit of the embeddings does to the logits. Deep random models can be chaotic."""
+    nudged = copy.deepcopy(teacher)
+    embeddings = nudged.get_input_embeddings().weight
+    embeddings.copy_(embeddings.nextafter(torch.zeros(())))
+    return error(nudged(ids, use_cache=False).logits, teacher(ids, use_cache=False).logits)
+
+
 @torch.no_grad()
 def check(teacher, ids):
     options = {"window": 8, "calibration": ids, "recipe": RECIPE, "device": "cpu", "progress": False}
@@ -52,7 +61,8 @@ def check(teacher, ids):
     # Some teachers differ from themselves in pieces, by round-off or by a fault in their own code.
     assert error_in_pieces(student, ids[:1]) < TOLERANCE + 10 * error_in_pieces(teacher, ids[:1]), "pieces differ"
     student.config.update({"keep_tokens": 1, "cache_bits": 16})
-    assert error(student(ids).logits, teacher(ids, use_cache=False).logits) < TOLERANCE, "logits differ"
+    difference = error(student(ids).logits, teacher(ids, use_cache=False).logits)
+    assert difference < TOLERANCE + round_off(teacher, ids), "logits differ"
     return {"outcome": "converts"}
 
 

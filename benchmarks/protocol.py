@@ -42,7 +42,7 @@ REQUESTS = (
 
 
 class Protocol:
-    """docs/quality.md describes each measure. `teacher` is needed for chats and KLs; `seed` fixes the facts."""
+    """docs/results.md describes each measure. `teacher` is needed for chats and KLs; `seed` fixes the facts."""
 
     def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None, seed=0):
         self.tokenizer, self.tasks, self.trials, self.teacher = tokenizer, lambada.parent, trials, teacher

@@ -1,4 +1,4 @@
-"""Converts a teacher in the ways that docs/quality.md lists, scores each student, and appends a JSON line for it.
+"""Converts a teacher in the ways that docs/results.md lists, scores each student, and appends a JSON line for it.
 
     python benchmarks/quality.py DATA teacher tokens --seeds 0 1 2 --out results.jsonl
 
@@ -53,8 +53,8 @@ RUNS = {
     "quick_wiki_rescaled": QUICK | WIKI,
     **{f"paper_{init}": PAPER | {"init": init} | WIKI for init in INITS},
 }
-# These can only be taken from --students. docs/quality.md says how they are made.
-MADE_ELSEWHERE = ("heads", "tokens_distilled")
+# It can only be taken from --students, where `hybrid-gdn distill` has put it.
+MADE_ELSEWHERE = ("tokens_distilled",)
 # What a token-wise student is loaded with. In `all_4bit` it drops nothing, and is no more than a 4-bit cache.
 BUDGETS = {
     "usual": {},

@@ -12,42 +12,33 @@ from rows import read_rows
 
 # Each method's label and marker. The teacher is the yardstick and has no point.
 METHODS = {
-    "student": ("head-wise student", "*"),
-    "no_memory": ("its heads, no memory", "x"),
+    "student": ("student", "*"),
+    "student_one_in_8": ("student at keep_tokens=1/8", "*"),
+    "fp8": ("fp8 cache", "P"),
+    "quanto_4bit_by_channel": ("Transformers' 4-bit cache", "^"),
+    "grouped_4bit": ("4.5-bit cache", ">"),
+    "grouped_2bit": ("2.5-bit cache", "<"),
+    "quanto_2bit_by_channel": ("Transformers' 2-bit cache", "v"),
     "kvzip": ("KVzip", "o"),
+    "kvzip_4bit": ("KVzip in 4 bits", "X"),
     "streaming": ("StreamingLLM", "s"),
     "expected_attention": ("Expected Attention", "D"),
-    "quanto_4bit_by_channel": ("4-bit cache", "^"),
-    "quanto_2bit_by_channel": ("2-bit cache", "v"),
 }
-
-
-def recall(row):
-    outcomes = "".join(row["recall"].values())
-    return outcomes.count("1") / len(outcomes)
 
 
 def draw(rows):
     teacher = rows["teacher"]
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    figure.suptitle(f"{teacher['teacher']} at {teacher['length']:,} tokens")
-    found, divergence = figure.subplots(1, 2, sharex=True)
-    found.axhline(recall(teacher), color="grey", linestyle=":", label="teacher, whole cache")
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    panel = figure.subplots()
     for name, (label, marker) in METHODS.items():
-        row = rows[name]
-        share = row["cache_bytes"] / teacher["cache_bytes"]
-        size = 15 if name == "student" else 7
-        found.plot(share, recall(row), marker, markersize=size, label=label)
-        divergence.plot(share, row["kl"], marker, markersize=size)
-
-    found.set(title="Facts found (higher is better)", ylim=(0, 1))
-    found.yaxis.set_major_formatter(PercentFormatter(1))
-    divergence.set(title="KL from the teacher (lower is better)", yscale="log")
-    divergence.yaxis.set_major_formatter(ScalarFormatter())
-    for panel in (found, divergence):
-        panel.set(xlabel="cache, of the teacher's")
-        panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    found.set_xlim(left=0)
+        if row := rows.get(name):
+            share = row["cache_bytes"] / teacher["cache_bytes"]
+            panel.plot(share, row["kl"], marker, markersize=15 if marker == "*" else 7, label=label)
+    panel.set(title=f"{teacher['teacher'].split('/')[-1]} at {teacher['length']:,} tokens", yscale="log")
+    panel.set(xlabel="cache, of the teacher's", ylabel="KL from the teacher (lower is better)")
+    panel.set_xlim(left=0)
+    panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    panel.yaxis.set_major_formatter(ScalarFormatter())
     figure.legend(loc="outside right center", frameon=False)
     return figure
 

@@ -1,0 +1,209 @@
+"""Writes the tables of the README and the docs from benchmarks/results/.
+
+    python benchmarks/tables.py
+
+Each stands between `<!-- table: NAME -->` and `<!-- end -->`, and NAME is a function here.
+"""
+
+import collections
+import functools
+import re
+import statistics
+from pathlib import Path
+
+from rivals_report import METHODS
+from rows import read_rows
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_MARKED = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+# Each column's title, the path to its figure in a row, and the figure's format.
+PPL, PPL_4K = ("PPL", "ppl", ".2f"), ("PPL 4K", "ppl_4k", ".2f")
+LAMBADA = ("LAMBADA", "lambada", ".1f")
+CHAT_KL, CHAT_AGREEMENT = ("chat KL", "chat.kl", ".4f"), ("same next token, %", "chat.agreement", ".1f")
+KL_4K, KL_8K = ("KL 4K", "kl_4k", ".4f"), ("KL 8K", "kl_longest", ".4f")
+CACHE = [("cache at 8K", "cache_8k", ".1%"), ("its growth", "growth", ".1%")]
+TASKS = {"multikey": "one of four keys", "multiquery": "three keys", "multivalue": "a fourth value"}
+TASKS |= {"common_words": "common words", "records": "records"}
+BUDGETS = {
+    "`keep_tokens=1`, a plain 4-bit cache": ("tokens_all_4bit", 1),
+    "**`keep_tokens=1/4`, the default**": ("tokens", 1 / 4),
+    "`keep_tokens=1/8`": ("tokens_one_in_8", 1 / 8),
+    "`keep_tokens=1/16`": ("tokens_one_in_16", 1 / 16),
+}
+
+
+def rows(file, **wanted):
+    found = read_rows(ROOT / f"benchmarks/results/{file}.jsonl")
+    return [row for row in found if all(row.get(key) == value for key, value in wanted.items())]
+
+
+def figures(file, **wanted):
+    """The matching rows as one, since a student's measures can come from several calls."""
+    return functools.reduce(dict.__or__, rows(file, **wanted))
+
+
+def cell(row, path, form):
+    for key in path.split("."):
+        row = (row or {}).get(key)
+    return "" if row is None else format(row, form)
+
+
+def markdown(header, lines):
+    lines = ["| " + " | ".join(cells) + " |" for cells in (header, *lines)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:], ""])
+
+
+def table(labelled_rows, columns):
+    lines = [[label, *(cell(row, path, form) for _, path, form in columns)] for label, row in labelled_rows.items()]
+    return markdown(["", *(title for title, _, _ in columns)], lines)
+
+
+def token_wise(run, seed=0):
+    return figures("quality_gpu", run=run, seed=seed, backend="triton")
+
+
+def by_budget():
+    teacher = figures("quality_gpu", run="teacher", dtype="bfloat16") | {"cache_8k": 1, "growth": 1}
+    students = {label: token_wise(run) | figures("sizes", keep_tokens=kept) for label, (run, kept) in BUDGETS.items()}
+    return {"teacher, in bf16": teacher} | students
+
+
+def headline():
+    return table(dict(list(by_budget().items())[:4]), [*CACHE, PPL_4K, CHAT_KL, CHAT_AGREEMENT])
+
+
+def budgets():
+    at_8k = ("PPL 8K", "by_position.all", ".2f")
+    on_cpu = figures("quality_cpu", run="tokens_quick") | figures("sizes", keep_tokens=1 / 4)
+    students = by_budget() | {"the default, converted on a CPU": on_cpu}
+    return table(students, [*CACHE, PPL_4K, at_8k, KL_8K, CHAT_KL, CHAT_AGREEMENT])
+
+
+def seeds():
+    lines = {
+        f"seed {seed}": {"usual": token_wise("tokens", seed), "eighth": token_wise("tokens_one_in_8", seed)}
+        for seed in (1, 2)
+    }
+    columns = [(title, f"usual.{path}", form) for title, path, form in (PPL_4K, CHAT_KL)]
+    columns += [(f"{title} at 1/8", f"eighth.{path}", form) for title, path, form in (PPL_4K, CHAT_KL)]
+    return table(lines, columns)
+
+
+def recall_4k():
+    lines = {"teacher": figures("quality_gpu", run="teacher", dtype=None)}
+    lines |= {"the default": token_wise("tokens"), "`keep_tokens=1/8`": token_wise("tokens_one_in_8")}
+    tasks = [(title, f"{task}_4k", ".0f") for task, title in ({"key": "key"} | TASKS).items()]
+    return table(lines, [PPL, LAMBADA, *tasks])
+
+
+def recall_32k():
+    lines = {"teacher": figures("quality_larger", run="teacher")}
+    lines["the default"] = figures("quality_larger", run="tokens")
+    tasks = [(title, f"{task}_longest", ".0f") for task, title in ({"passkey": "key"} | TASKS).items()]
+    return table(lines, [PPL_4K, ("PPL 32K", "by_position.all", ".2f"), CHAT_KL, *tasks])
+
+
+def state():
+    runs = {"with the state": "tokens"}
+    runs |= {"without, in its bytes at 4K": "tokens_no_state_4k", "the same at 8K": "tokens_no_state_longest"}
+    lines = {label: token_wise(run, 1) for label, run in runs.items()}
+    return table(lines, [("`keep_tokens`", "keep_tokens", ".3f"), KL_4K, KL_8K, CHAT_KL])
+
+
+def stages():
+    inits = ("copy", "align_only", "taylor_only", "taylor")
+    lines = {f"`{init}`, unpolished": token_wise(f"tokens_unpolished_{init}", 1) for init in inits}
+    return table(lines | {"`taylor`": token_wise("tokens", 1)}, [PPL_4K, KL_8K, CHAT_KL])
+
+
+def rivals():
+    found = {row["method"]: row for row in rows("rivals")}
+    whole, lines = found["teacher"]["cache_bytes"], {}
+    for name, row in sorted(found.items(), key=lambda each: each[1]["kl"]):
+        counts = {task: outcomes.count("1") for task, outcomes in row["recall"].items()}
+        label = "teacher" if name == "teacher" else METHODS[name][0]
+        lines[label] = row | counts | {"share": row["cache_bytes"] / whole, "on": row["device"].removeprefix("NVIDIA ")}
+    recall = [("key", "passkey", "d"), *((TASKS[task], task, "d") for task in ("multikey", "records"))]
+    columns = [("cache", "share", ".0%"), ("KL", "kl", ".3f"), ("PPL", "perplexity", ".1f"), *recall]
+    return table(lines, [*columns, ("run on", "on", "")])
+
+
+def compared(file, baseline, cases):
+    """`cases` has each line's label, the rows that it is about, and their figure."""
+    lines = []
+    for label, wanted, figure in cases:
+        theirs, ours = (figures(file, model=model, **wanted)[figure] for model in (baseline, "tokens"))
+        gain = ours / theirs if figure in ("tokens_per_second", "batch") else theirs / ours
+        shown = [f"{value:,}" if isinstance(value, int) else f"{value:.3g}" for value in (theirs, ours)]
+        lines.append([label, *shown, f"{gain:.2f}"])
+    return markdown(["", "teacher", "student", "times as good"], lines)
+
+
+def speed():
+    lengths = {"512": 512, "4K": 4096, "32K": 32768, "128K": 131072}
+    cases = [(f"prompt of {name}, s", {"part": "prefill", "length": n}, "seconds") for name, n in lengths.items()]
+    longest, fullest = {"part": "prefill", "length": 131072}, {"part": "throughput"}
+    cases += [("its cache, GB", longest, "cache_gb"), ("its peak, GB", longest, "peak_gb")]
+    for batch, name in ((1, "4K"), (1, "32K"), (8, "32K")):
+        step = {"part": "decode", "batch": batch, "length": lengths[name]}
+        cases.append((f"a token at {batch} x {name}, ms", step, "ms"))
+    cases.append(("its slowest step, ms", step, "slowest_ms"))
+    cases += [("largest batch at 32K", fullest, "batch"), ("its tokens a second", fullest, "tokens_per_second")]
+    return compared("speed", "fast_teacher", cases)
+
+
+def speed_cpu():
+    cases = [("prompt of 8K, s", {"part": "prefill"}, "seconds")]
+    cases += [(f"a token at {n // 1024}K, ms", {"part": "decode", "length": n}, "ms") for n in (2048, 8192)]
+    return compared("speed_cpu", "teacher", cases)
+
+
+def pure():
+    columns = [PPL, PPL_4K, LAMBADA, ("key at 4K", "key_4k", ".0f"), ("one of four keys at 1K", "multikey_1k", ".0f")]
+
+    def mean(run):
+        found = rows("quality_gpu", run=run, split=None)
+        return {path: statistics.mean(row[path] for row in found if path in row) for _, path, _ in columns}
+
+    distilled = figures("distillation", run="ours")
+    lines = {"teacher": mean("teacher"), "`standard`": mean("standard"), "the control": mean("control")}
+    return table(lines | {"before distillation": distilled["converted"], "after it": distilled}, columns)
+
+
+def selection():
+    runs = {"`kl`": "quick", "`uniform`": "quick_uniform", "`ga_s2`": "quick_ga_s2", "`ppl`": "quick_ppl"}
+    runs |= {"`kl`, `keep=0.5`": "quick_keep_50", "`kl`, `keep=0.75`": "quick_keep_75"}
+    lines = {label: figures("quality_cpu", run=run) for label, run in runs.items()}
+    return table(lines, [PPL, PPL_4K, ("key at 1K", "key_1k", ".0f")])
+
+
+def phases():
+    teachers = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-4.0-350m")
+    lines = []
+    for init in ("copy", "zero_gate", "taylor_only", "align_only", "taylor"):
+        found = [figures("quality_gpu", run=f"paper_{init}")]
+        found += [figures("paper_larger", run=f"paper_{init}", teacher=teacher) for teacher in teachers]
+        lines.append([f"`{init}`", *(f"{row['ppl']:,.0f}" for row in found)])
+    return markdown(["`init`", "SmolLM2-135M", "SmolLM2-1.7B", "granite-4.0-350m"], lines)
+
+
+def census():
+    groups = collections.defaultdict(list)
+    for row in rows("census"):
+        # The start of a reason is its kind. The rest is particular to the family.
+        reason = re.split(r" \(| by \d", row.get("reason", ""))[0]
+        reason = re.sub(r"has \w+ layers, which", "has layers that", reason)
+        label = {"converts": "Converts", "untried": "Not tried: it could not be shrunk"}.get(row["outcome"])
+        groups[label or f"{row['outcome'].capitalize()}: {reason}"].append(row["model_type"])
+    return markdown(["", "`model_type`"], [[label, ", ".join(names)] for label, names in sorted(groups.items())])
+
+
+def with_tables(page):
+    return _MARKED.sub(lambda found: found["start"] + globals()[found["name"]](), page)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")
