@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 from ..data.overlap import store_fingerprints
 from ..data.sources import TextSource
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
+from ..model.checkpoint.companions import find_processor
 from ..model.checkpoint.files import Report
 from ..model.checkpoint.memory_only import unpacked_format
 from ..model.layers.mixer import Mixer
@@ -23,7 +24,6 @@ from ..teachers.origin import teacher_origin
 from ..teachers.parity import check_parity
 from ..teachers.quantised import is_quantised, plain_copy, quantised_like
 from ..teachers.side_inputs import open_teacher
-from ..teachers.vision import find_processor
 from ..teachers.wrapping import assemble, hybrid_config, placed
 from ..training.ranks import Ranks, join, launched_together
 from ..training.stepping import conversion_state, seeded

@@ -1,14 +1,11 @@
 """Which vision-language teachers keep their other parts in a student, and the processors that go with them."""
 
-import os
 import sys
 import warnings
 from typing import Any
 
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoProcessor, PreTrainedConfig, ProcessorMixin
-from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
-from ..model.checkpoint.files import optional_file
 from ..model.checkpoint.memory_only import sees_images
 from ..model.configuration_hybrid_gdn import NOT_INHERITED
 
@@ -42,10 +39,3 @@ def parts_left_out(checkpoint: PreTrainedConfig) -> list[str]:
         stacklevel=5,
     )
     return parts
-
-
-def find_processor(name: str | os.PathLike | None, **hub: object) -> ProcessorMixin | None:
-    """The processor saved with a model, or None."""
-    if not any(optional_file(name, file_name, hub) for file_name in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)):
-        return None
-    return AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)

@@ -1,6 +1,7 @@
 """The tokenizer and the processor that go with a student's weights."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +20,17 @@ class Companions(NamedTuple):
     tokenizer: PreTrainedTokenizerBase | None
 
 
+def find_processor(name: str | os.PathLike | None, **hub: object) -> ProcessorMixin | None:
+    """The processor saved with a model, or None."""
+    if not any(optional_file(name, file_name, hub) for file_name in _PROCESSOR_FILES):
+        return None
+    return AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)
+
+
 def load_companions(model: PreTrainedModel, hub: HubOptions) -> Companions:
     """Those that are where the student was loaded from."""
-    source, processor, tokenizer = model.name_or_path, None, None
-    if model.vision is not None and any(optional_file(source, name, hub) for name in _PROCESSOR_FILES):
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False, **hub)
+    source, tokenizer = model.name_or_path, None
+    processor = None if model.vision is None else find_processor(source, **hub)
     if optional_file(source, TOKENIZER_CONFIG_FILE, hub):
         # Given the configuration, it does not ask to run a remote student's code.
         tokenizer = AutoTokenizer.from_pretrained(source, config=model.config, trust_remote_code=False, **hub)
