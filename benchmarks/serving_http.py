@@ -10,13 +10,11 @@ the server busy for so many seconds, and some of them hang up early. What follow
 import argparse
 import contextlib
 import itertools
-import json
 import random
 import re
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +24,8 @@ import psutil
 import requests
 from rows import append_row
 from shapes import DEVICE, SHAPES, saved_config
+from vllm.benchmarks import serve as bench_serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hf_hybrid_gdn.utils.capacity import device_name
 
@@ -65,13 +65,13 @@ def server(folder, arguments):
 def bench(address, folder, workload, arguments):
     *shares, spread = WORKLOADS[workload]
     own, prefix, answer = (int(share * arguments.length) for share in shares)
-    with tempfile.NamedTemporaryFile("r") as result:
-        options = {"base-url": address, "model": folder, "tokenizer": TOKENIZER, "num-prompts": arguments.requests}
-        options |= {"random-input-len": own, "random-prefix-len": prefix, "random-output-len": answer}
-        options |= {"random-range-ratio": spread, "temperature": 0, "result-filename": result.name}
-        flags = [f"--{name}={value}" for name, value in options.items()]
-        subprocess.run([*VLLM, "bench", "serve", "--ignore-eos", "--save-result", *flags], check=True)
-        figures = json.load(result)
+    options = {"base-url": address, "model": folder, "tokenizer": TOKENIZER, "num-prompts": arguments.requests}
+    options |= {"random-input-len": own, "random-prefix-len": prefix, "random-output-len": answer}
+    # Each has a seed of its own, or its prompts would open as those of the last did, and be found in the cache.
+    options |= {"random-range-ratio": spread, "temperature": 0, "seed": list(WORKLOADS).index(workload)}
+    parser = FlexibleArgumentParser()
+    bench_serve.add_cli_args(parser)
+    figures = bench_serve.main(parser.parse_args(["--ignore-eos", *(f"--{k}={v}" for k, v in options.items())]))
     return {"workload": workload} | {name: round(figures[name], 1) for name in FIGURES}
 
 

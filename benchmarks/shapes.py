@@ -17,6 +17,7 @@ _FIELDS = (
     *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
 )
 SHAPES = {
+    "32b": ("qwen3", (151936, 5120, 25600, 64, 64, 8, 128, False)),  # Qwen3-32B
     "8b": ("qwen3", (151936, 4096, 12288, 36, 32, 8, 128, False)),  # Qwen3-8B
     "1.5b": ("qwen2", (151936, 1536, 8960, 28, 12, 2, 128, True)),  # Qwen2.5-1.5B
     "135m": ("llama", (49152, 576, 1536, 30, 9, 3, 64, True)),  # SmolLM2-135M

@@ -9,23 +9,18 @@ import torch
 from rich.table import Column, Table
 from rich.text import Text
 
-from .convert import budget
 from .convert.design import design_for
-from .convert.methods import method_of
 from .convert.options import Options
-from .convert.recipe import Recipe
+from .convert.room import SLOW_WRITING, Room
 from .convert.sizes import Sizes, break_even
-from .convert.text.calibration import row_counts
 from .export import gguf_limits, qwen3_5
 from .model import HybridGDNConfig
 from .model.cache.sizes import attention_bytes
 from .model.checkpoint.files import Report
 from .serve.obstacles import vllm_obstacle
-from .teachers.capture import MOST_ON_DEVICE
 from .teachers.loading import Source
 from .teachers.miniature import miniature
 from .teachers.parity import check_parity
-from .teachers.wrapping import hybrid_config
 from .utils.capacity import resolve_dtype
 from .utils.quantities import format_bytes, parse_bytes, parse_lengths
 
@@ -60,7 +55,8 @@ class Plan:
         teacher_fp8: The teacher with its keys and values in one byte each, as with vLLM's `--kv-cache-dtype fp8`.
         break_even: The length from which one sequence takes less memory, weights included. None if it never does.
         cache_break_even: The same for the cache alone, which is what counts with many sequences.
-        conversion_bytes: Estimates for each stage on the device, and for the host.
+        conversion_bytes: Estimates for each stage on the device, if it holds the whole teacher, and for the host.
+        least_bytes: The smallest device on which it can be converted, with the teacher streamed.
         engines: For each engine, None if it can serve the student, or else why not.
 
     Example:
@@ -77,6 +73,7 @@ class Plan:
     break_even: int | None
     cache_break_even: int | None
     conversion_bytes: dict[str, int]
+    least_bytes: int
     engines: dict[str, str | None]
     notes: list[str]
 
@@ -107,32 +104,19 @@ class Plan:
                 f"Its cache alone is smaller from {self.cache_break_even:,}."
             )
         stages = ", ".join(f"{stage} {format_bytes(size)}" for stage, size in self.conversion_bytes.items())
-        yield Text(f"Converting needs about: {stages}.")
+        yield Text(f"Converting needs about: {stages}. More slowly, it can do with {format_bytes(self.least_bytes)}.")
         for engine, obstacle in self.engines.items():
             yield Text(f"{engine}: {obstacle or 'yes.'}")
         yield from map(Text, self.notes)
 
 
-def _conversion_bytes(
-    config: HybridGDNConfig, student: Sizes, teacher: Sizes, recipe: Recipe, writes_text: bool, itemsize: int
-) -> dict[str, int]:
-    length = min(recipe.sequence_length, config.max_position_embeddings)
-    method = method_of(config)
-    rows = method.aligned_rows(recipe, length)
-    train, held_out = row_counts(recipe, length)
-    activations = (min(train, rows) + held_out) * length * config.hidden_size * itemsize
-    spilled = activations > MOST_ON_DEVICE
-    teacher_bytes = teacher.parameters * itemsize
-    # A block's input, its attention's input and its attention's output.
-    needs = {"alignment": budget.alignment_bytes(config, recipe, length) + (0 if spilled else 3 * activations)}
-    if writes_text:
-        needs = {"sampling": teacher_bytes + teacher.cache_bytes(length)} | needs
-    if method.needs_whole_teacher:
-        needs["survey"] = min(budget.polish_bytes(config, teacher_bytes, 0, length).values())
-    if recipe.polish_steps:
-        tokens = recipe.polish_batch_size * min(recipe.polish_length, config.max_position_embeddings)
-        needs["polish"] = min(budget.polish_bytes(config, teacher_bytes, student.mixer_parameters, tokens).values())
-    return needs | {"host": teacher.weight_bytes + 4 * student.mixer_parameters + (3 * activations if spilled else 0)}
+def _notes_on_room(room: Room, available: int) -> list[str]:
+    if obstacle := room.obstacle(available):
+        return [f"It cannot be converted on this card. {obstacle}"]
+    if not (streamed := room.streamed(available)):
+        return []
+    notes = [f"On this card, a part of the teacher is streamed during: {', '.join(streamed)}. The student is the same."]
+    return notes + [SLOW_WRITING] * ("sampling" in streamed)
 
 
 def _with_fp8_cache(teacher: Sizes, config: HybridGDNConfig, dtype: torch.dtype) -> Sizes:
@@ -187,7 +171,7 @@ def plan(
     asked = None if lengths is None else parse_lengths(lengths)
     on_cpu = str(chosen.device) == "cpu"
 
-    design, method = design_for(teacher, chosen, "cpu" if on_cpu else "cuda"), chosen.method
+    design = design_for(teacher, chosen, "cpu" if on_cpu else "cuda")
     # A conversion runs this check on the real weights.
     if (toy := miniature(design.checkpoint)) is not None:
         check_parity(toy)
@@ -195,26 +179,13 @@ def plan(
     if asked and asked[-1] > context:
         raise ValueError(f"The model's context is {context:,} tokens. Keep `lengths` within it.")
     asked = asked or sorted({min(length, context) for length in _LENGTHS})
-    converted = design.selection.converted(design.teacher)
-    config = hybrid_config(
-        design.checkpoint,
-        converted,
-        readout=chosen.readout,
-        vision_language_config=design.teacher.vision_language_config,
-        **method.config_fields(design.teacher, design.selection, {}),
-    )
+    config = design.student
 
     # As in a conversion: the teacher's own precision.
     dtype = dtype or getattr(teacher, "dtype", None) or design.checkpoint.dtype or torch.float32
     student, source = Sizes.of(config, dtype), Sizes.of(design.teacher, dtype)
-    needs = _conversion_bytes(config, student, source, design.recipe, chosen.calibration is None, 4 if on_cpu else 2)
-    notes = []
-    if needs.get("sampling", 0) > card_bytes:
-        notes.append("The teacher does not fit on this card to write its own text. Give `calibration`.")
-    if needs.get("survey", 0) > card_bytes:
-        notes.append("The survey needs the whole teacher on the card, and it does not fit.")
-    elif needs.get("polish", 0) > card_bytes:
-        notes.append("The polish does not fit on this card. Without it (--polish-steps 0) the student is poorer.")
+    room = Room.of(design, chosen, torch.float32 if on_cpu else torch.bfloat16)
+    notes = [] if on_cpu else _notes_on_room(room, min(card_bytes, chosen.memory_cap(0) or card_bytes))
     if hasattr(design.checkpoint, "quantization_config"):
         notes.append("The teacher is quantised. Its weights are counted unpacked, as a conversion holds them.")
     # Where cards outnumber the key-value heads, several hold the same head.
@@ -228,7 +199,8 @@ def plan(
         card_bytes=card_bytes,
         break_even=break_even(student, source),
         cache_break_even=break_even(student, source, with_weights=False),
-        conversion_bytes=needs,
+        conversion_bytes=room.whole | {"host": room.host},
+        least_bytes=max(room.least.values()),
         engines=_engines(config, dtype),
         notes=notes,
     )

@@ -60,12 +60,12 @@ def test_a_70b_model_is_planned_from_its_config_alone(tmp_path):
     assert figures["teacher"]["cache_bytes"]["131072"] == 40 * 2**30
     # 288 GB, less 141.1 of weights, hold three caches of 42.9. Less 163.3, they hold eleven of 11.0.
     assert figures["teacher"]["sequences"]["131072"] == 3 and figures["student"]["sequences"]["131072"] == 11
-    assert list(figures["engines"].values()) == [None] * 4 and "polish does not fit" in figures["notes"][0]
+    assert list(figures["engines"].values()) == [None] * 4 and "cannot be converted on this card" in figures["notes"][0]
 
     table = (
         CliRunner().invoke(app, ["plan", str(tmp_path), "--keep", "25%", "--window", "64", "--lengths", "32K"]).stdout
     )
-    assert all(part in " ".join(table.split()) for part in ("10.74 GB", "keeps a window", "Give `calibration`"))
+    assert all(part in " ".join(table.split()) for part in ("10.74 GB", "keeps a window", "give your own text"))
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ import math
 import shlex
 from pathlib import Path
 
+import psutil
 import torch
 from transformers import PreTrainedModel
 
+from ..convert.budget import USABLE_MEMORY
 from ..convert.methods import method_of
 from ..data.sources import TextSource
 from ..distill.teacher import hub_options
@@ -16,8 +18,8 @@ from ..model.layers.hooks import Keywords
 from ..publish.verdict import verdict
 from ..teachers.loading import load_language_model
 from ..teachers.quantised import is_quantised
-from ..teachers.wrapping import placed
-from ..utils.capacity import out_of_memory_advice
+from ..teachers.wrapping import assemble, hybrid_config, placed
+from ..utils.capacity import device_memory, out_of_memory_advice
 from ..utils.templates import Tokenizer
 from .common import console, errors
 
@@ -63,15 +65,33 @@ def evaluate_far(student: HybridGDNForCausalLM, teacher: PreTrainedModel, text: 
     return evaluate(student, teacher, text, lengths=lengths[:1], **options)
 
 
+def _teacher_beside(student: HybridGDNForCausalLM, name: str, token: str | None) -> PreTrainedModel:
+    """Read anew where there is room. Otherwise it shares the weights of a student that holds them unchanged."""
+    config, device = student.config, student.device
+    room = psutil.virtual_memory().total if device.type == "cpu" else device_memory(device)
+    is_intact = method_of(config).leaves_teacher_intact and "distillation" not in (student.conversion_report or {})
+    if is_intact and not is_quantised(student) and 2 * student.get_memory_footprint() > USABLE_MEMORY * room:
+        teacher = assemble(hybrid_config(config.teacher_config), student.state_dict(), {})
+        teacher.generation_config = student.generation_config
+        return placed(teacher, device, student.dtype)
+    hub = {"token": token, **hub_options(name, config)}
+    return load_language_model(name, hub, dtype=student.dtype, device_map={"": device})
+
+
+def _as_it_runs(student: HybridGDNForCausalLM) -> HybridGDNForCausalLM:
+    """Most CPUs are slow in half precision. The weights' values stay the same, so the figures are the student's."""
+    has_room = 4 * student.num_parameters() < USABLE_MEMORY * psutil.virtual_memory().available
+    if student.device.type == "cpu" and has_room and not is_quantised(student):
+        return placed(student, student.device, torch.float32)
+    return student
+
+
 def _compare(
     student: HybridGDNForCausalLM, out: Path, teacher: str, text: TextSource | None, token: str | None
 ) -> None:
-    hub = {"token": token, **hub_options(teacher, student.config)}
-    on_cpu = student.device.type == "cpu"
-    # Most CPUs are slow in half precision. The weights' values stay the same, so the figures are the student's.
-    running = placed(student, student.device, torch.float32) if on_cpu and not is_quantised(student) else student
-    model = load_language_model(teacher, hub, dtype=running.dtype, device_map={"": student.device})
-    if on_cpu:
+    running = _as_it_runs(student)
+    model = _teacher_beside(running, teacher, token)
+    if student.device.type == "cpu":
         result = evaluate(running, model, text, tasks=_tasks(student), record=True, **_CPU_EFFORT)
     else:
         if not student.mixer_class.tunes_kernels:

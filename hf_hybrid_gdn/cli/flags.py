@@ -105,6 +105,12 @@ class ConversionFlags:
     polish_steps: Annotated[
         int | None, typer.Option(help="End-to-end steps.", show_default="the recipe's", rich_help_panel=MORE)
     ] = None
+    max_memory: Annotated[
+        str | None, typer.Option(help="The most to use of each GPU, as in 16GB.", rich_help_panel=MORE)
+    ] = None
+    device_map: Annotated[
+        str | None, typer.Option(help="auto lets the other GPUs hold what does not fit.", rich_help_panel=MORE)
+    ] = None
     seed: Annotated[int, typer.Option(help="The same seed gives the same student.", rich_help_panel=MORE)] = 0
     tokenizer: Annotated[
         str | None, typer.Option(help="Hub id or folder.", show_default="the teacher's", rich_help_panel=MORE)

@@ -5,7 +5,7 @@ import numpy as np
 from ..model import HybridGDNConfig
 from .recipe import Recipe
 
-# The share of a device that a plan may fill.
+# The share of a device that a plan may fill, where there is a slower plan that needs less.
 USABLE_MEMORY = 0.7
 _LOGIT_BYTES = 2 * 2**30
 # An fp32 weight, its gradient, Adam's two moments and a half-precision copy.
@@ -18,18 +18,20 @@ def alignment_bytes(config: HybridGDNConfig, recipe: Recipe, length: int) -> int
     return width * (300 * recipe.batch_size * length + 200 * width)
 
 
-def polish_bytes(config: HybridGDNConfig, teacher_bytes: int, trained: int, tokens: int) -> dict[str, int]:
-    """Training `trained` weights end to end on `tokens` at once, if activations are kept and if they are recomputed."""
+def sampling_bytes(config: HybridGDNConfig, recipe: Recipe, itemsize: int) -> int:
+    """Beside the teacher's weights, to write one row at a time."""
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * itemsize
+    return _LOGIT_BYTES // 2 + token_bytes * min(recipe.sequence_length, config.max_position_embeddings)
+
+
+def end_to_end_bytes(config: HybridGDNConfig, trained: int, tokens: int) -> dict[str, int]:
+    """Beside the teacher's weights, to train `trained` weights on `tokens` at once, for each plan for activations."""
     inner = max(config.hidden_size, config.num_attention_heads * config.head_dim)
     # Gemma 3n states a size for each layer.
     per_block = tokens * (160 * inner + 8 * int(np.max(config.intermediate_size)))
-    fixed = teacher_bytes + _TRAINED_BYTES * trained + _LOGIT_BYTES
+    block_inputs = 2 * tokens * config.hidden_size * config.num_hidden_layers
+    fixed = _TRAINED_BYTES * trained + _LOGIT_BYTES
     return {
         "keep": fixed + per_block * (config.num_hidden_layers + 1),
-        "recompute": fixed + 2 * per_block + 4 * tokens * config.hidden_size * config.num_hidden_layers,
+        "recompute": fixed + per_block + block_inputs,
     }
-
-
-def least_bytes(config: HybridGDNConfig, teacher_bytes: int, trained: int, tokens: int) -> int:
-    """What such training holds whatever its plan: the weights, the optimiser, and each block's input."""
-    return teacher_bytes + _TRAINED_BYTES * trained + 2 * tokens * config.hidden_size * config.num_hidden_layers

@@ -10,6 +10,7 @@ from ..model import HybridGDNConfig
 from ..teachers.loading import Source, refusal, teacher_config
 from ..teachers.parity import wrappable_config
 from ..teachers.vision import parts_left_out, vision_language_config
+from ..teachers.wrapping import hybrid_config
 from .options import Options
 from .recipe import Recipe
 from .select.selection import Selection
@@ -23,10 +24,12 @@ class Design:
     """`checkpoint` is the teacher's own configuration, and `teacher` that of our wrapper with nothing converted.
 
     That wrapper has a vision-language teacher's other parts if the student will. Otherwise they are `left_out`.
+    `student` has the student's shapes, with what is yet to be learned or selected spread evenly.
     """
 
     checkpoint: PreTrainedConfig
     teacher: HybridGDNConfig
+    student: HybridGDNConfig
     selection: Selection
     recipe: Recipe
     left_out: list[str]
@@ -48,4 +51,11 @@ def design_for(source: Source, options: Options, device_type: str) -> Design:
     if options.init not in _ALIGNED_INITS or not recipe.steps:
         recipe = dataclasses.replace(recipe, steps=0, polish_steps=0)
     left_out = parts_left_out(checkpoint) if vision is None else []
-    return Design(checkpoint, teacher, selection, options.method.fitted_recipe(recipe), left_out)
+    student = hybrid_config(
+        checkpoint,
+        selection.converted(teacher),
+        readout=options.readout,
+        vision_language_config=teacher.vision_language_config,
+        **options.method.config_fields(teacher, selection, {}),
+    )
+    return Design(checkpoint, teacher, student, selection, options.method.fitted_recipe(recipe), left_out)

@@ -14,6 +14,8 @@ from ..model.ops.rotation import Rope
 from ..teachers.teacher import Block, Teacher
 from ..training.divergence import mean_kl
 from ..training.stepping import autocast
+from ..utils.capacity import device_memory
+from .budget import USABLE_MEMORY, end_to_end_bytes
 
 StandIn: TypeAlias = Callable[..., Tensor]
 
@@ -47,23 +49,39 @@ def stand_in(block: Block, mixer: Mixer) -> StandIn:
 class EndToEnd:
     """The whole teacher on the device. With `recompute`, only each block's input is kept for the backward pass.
 
+    Blocks that would not leave `working_bytes` free are streamed.
+
     Attributes:
         recordable: Whether a pass can be recorded as a CUDA graph.
     """
 
-    def __init__(self, teacher: Teacher, recompute: bool) -> None:
-        self.teacher = teacher.on_device()
+    def __init__(self, teacher: Teacher, recompute: bool, working_bytes: float = 0) -> None:
+        self.teacher = teacher.on_device(working_bytes)
         self.blocks = self.teacher.blocks()
         self.head = self.teacher.head()
         self.recompute = recompute
-        self.recordable = not (has_experts(teacher.model) or teacher.config.recurrent_layers)
+        self.recordable = not (has_experts(teacher.model) or teacher.config.recurrent_layers or self.teacher.homes)
+
+    @classmethod
+    def fitting(cls, teacher: Teacher, trained: int, tokens: int) -> "EndToEnd":
+        """The fastest that has room to train `trained` weights on `tokens` at once."""
+        needs = end_to_end_bytes(teacher.config, trained, tokens)
+        if teacher.bytes + needs["keep"] < USABLE_MEMORY * device_memory(teacher.device):
+            return cls(teacher, recompute=False)
+        return cls(teacher, recompute=True, working_bytes=needs["recompute"] / USABLE_MEMORY)
+
+    @property
+    def memory_plan(self) -> str:
+        return "stream" if self.teacher.homes else "recompute" if self.recompute else "keep"
 
     def run(self, blocks: Sequence[Block], hidden_states: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
         """The output of `blocks`, one after another, with the attention of some replaced."""
         for block in blocks:
             mixer = stand_ins.get(block.index)
             if self.recompute and stand_ins:
-                hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, preserve_rng_state=False)
+                # A streamed matrix leaves the device only once its layer's call has run to the end.
+                options = {"preserve_rng_state": False, "early_stop": not self.teacher.homes}
+                hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, **options)
             else:
                 hidden_states = block(hidden_states, mixer)
         return hidden_states

@@ -20,9 +20,9 @@ from .recipe import Recipe
 
 # Random streams beside the layers' own, which are 0 and up.
 PICTURES, RELAXATION, SURVEY, TEXT, PLANTING, PROBES, POLISH = range(-7, 0)
-_LESS_MEMORY = {
-    "sampling": "The whole teacher must be on the device to write text. Give your own as `calibration`.",
-    "survey": "The whole teacher must be on the device. Lower the recipe's `sequence_length` or `ranking_steps`.",
+LESS_MEMORY = {
+    "sampling": "Give your own text as `calibration`.",
+    "survey": "Lower the recipe's `sequence_length` or `ranking_steps`.",
     "alignment": "Lower the recipe's `batch_size`, `sequence_length` or `tokens`, or use recipe='quick'.",
     "selection": "Lower the recipe's `held_out_tokens` or `sequence_length`, use recipe='quick', or list what to keep.",
     "polish": "Lower the recipe's `polish_length` or `polish_batch_size`, or set `polish_steps` to 0.",
@@ -82,7 +82,7 @@ class Stopwatch:
     def stage(self, name: str) -> Iterator[None]:
         """Time a stage and, if memory runs out in it, name the settings to lower."""
         start = time.perf_counter()
-        advice = _LESS_MEMORY.get(name)
+        advice = LESS_MEMORY.get(name)
         with out_of_memory_advice(f"the {name}", advice) if advice else contextlib.nullcontext():
             yield
         self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start

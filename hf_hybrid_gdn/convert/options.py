@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from ..model.configuration_hybrid_gdn import READOUTS
 from ..model.options import check_choice
 from ..utils.capacity import resolve_dtype
 from ..utils.outputs import check_writable
-from ..utils.quantities import check_seed
+from ..utils.quantities import check_seed, parse_bytes
 from ..utils.templates import Tokenizer
 from .methods import choose_method
 from .methods.base import Method
@@ -40,6 +40,8 @@ class Options:
     tokenizer: str | os.PathLike | Tokenizer | None = None
     seed: int = 0
     device: str | int | torch.device | None = None
+    device_map: str | None = None
+    max_memory: str | Mapping[int, int | str] | None = None
     output_device: str | int | torch.device | None = None
     dtype: str | torch.dtype | None = None
     revision: str | None = None
@@ -56,6 +58,16 @@ class Options:
         self.method  # noqa: B018 (choosing it checks its options)
         self.recipe_on("cpu")
         resolve_dtype(self.dtype)
+        if self.device_map not in (None, "auto"):
+            raise ValueError('`device_map` is "auto" or None. To say how much each GPU may hold, give `max_memory`.')
+        if isinstance(self.max_memory, Mapping):
+            if strangers := [key for key in self.max_memory if not isinstance(key, int)]:
+                raise ValueError(
+                    f"`max_memory` takes the numbers of GPUs, not {strangers[0]!r}. "
+                    "The host holds the whole teacher in any case."
+                )
+            list(map(self.memory_cap, self.max_memory))
+        self.memory_cap(0)
         if self.calibration is not None:
             check_source(self.calibration)
         if self.workspace is not None:
@@ -67,6 +79,12 @@ class Options:
 
     def recipe_on(self, device_type: str) -> Recipe:
         return self.recipe if isinstance(self.recipe, Recipe) else Recipe.named(recipe_name(self.recipe, device_type))
+
+    def memory_cap(self, gpu: int) -> int | None:
+        """The bytes that `max_memory` allows on that GPU. A lone size is for each."""
+        size = self.max_memory.get(gpu) if isinstance(self.max_memory, Mapping) else self.max_memory
+        # As in Transformers, a bare number is in bytes.
+        return size if size is None or isinstance(size, int) else parse_bytes(size, "max_memory")
 
     @property
     def hub(self) -> dict[str, object]:

@@ -1,7 +1,6 @@
 """The bytes that a model's weights and cache take, from its configuration alone."""
 
 import bisect
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import torch
 
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.layers.mixer import Mixer
+from ..teachers.streaming import streamable_parameters
 from ..teachers.wrapping import always_fp32, hybrid_config
 
 _LONGEST = 2**40
@@ -20,12 +20,14 @@ class Sizes:
 
     Attributes:
         mixer_parameters: How many of the parameters are in GDN layers.
+        streamable_bytes: Those of the weights that can wait off the device during a conversion.
         cache_bytes: A function of the sequence's length.
     """
 
     parameters: int
     mixer_parameters: int
     weight_bytes: int
+    streamable_bytes: int
     cache_bytes: Callable[[int], int]
 
     @classmethod
@@ -38,7 +40,8 @@ class Sizes:
             parameters=sum(p.numel() for p in model.parameters()),
             mixer_parameters=sum(p.numel() for mixer in mixers for p in mixer.parameters()),
             weight_bytes=sum(p.numel() * (4 if p in exact else dtype.itemsize) for p in model.parameters()),
-            cache_bytes=functools.partial(model.model.cache_bytes, dtype=dtype),
+            streamable_bytes=dtype.itemsize * sum(map(streamable_parameters, model.model.layers)),
+            cache_bytes=model.model.cache_sizes(dtype),
         )
 
     @classmethod

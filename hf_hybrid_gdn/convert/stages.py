@@ -5,17 +5,15 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import torch
-from transformers import ProcessorMixin
+from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.repeats import span_alphabets
 from ..model.checkpoint.files import Report
 from ..model.layers.mixer import Mixer
 from ..teachers.wrapping import placed
 from ..training.workspace import Result
 from ..utils.capacity import device_memory
-from ..utils.quantities import format_bytes
-from ..utils.templates import opening_tokens
-from .align.polish import check_polish_fits, polish
+from .align.polish import polish
+from .budget import sampling_bytes
 from .job import PICTURES, PLANTING, POLISH, RELAXATION, TEXT, Job
 from .layerwise import ConvertedLayer, convert_layers
 from .methods.base import Method
@@ -23,25 +21,30 @@ from .text.calibration import Calibration
 from .text.picture_rows import WithPictures, with_picture_chats
 
 
+def _writer(job: Job) -> PreTrainedModel:
+    """Every token costs a streamed teacher a trip, so then all the room goes to writing many rows at once."""
+    teacher, available = job.teacher, device_memory(job.teacher.device)
+    needed = teacher.bytes + sampling_bytes(teacher.config, job.recipe, teacher.dtype.itemsize)
+    return teacher.on_device(0 if needed <= available else available).model
+
+
 def sample_stage(job: Job, method: Method) -> Calibration:
     """Text that the teacher writes."""
 
     def compute() -> Result:
-        model = job.teacher.place(job.teacher.model)
+        model = _writer(job)
         text = method.write_text(model, job.tokenizer, job.recipe, job.random(TEXT), job.show_progress)
         return Result(text.tensors, text.held_out)
 
     tensors, held_out = job.workspace.once("text", compute, job.ranks)
-    alphabets = span_alphabets(tensors["ids"], job.teacher.config.vocab_size, job.tokenizer)
-    opening = opening_tokens(job.tokenizer)
-    return Calibration(tensors["ids"], held_out, job.recipe.repeats, alphabets, tensors.get("short"), opening)
+    return Calibration.written(tensors, held_out, job.recipe, job.teacher.config.vocab_size, job.tokenizer)
 
 
 def picture_stage(job: Job, text: Calibration, processor: ProcessorMixin) -> tuple[Calibration, int]:
     """The text with chats about pictures in it, and the count of those pictures' tokens, which the teacher is given."""
 
     def compute() -> Result:
-        model = job.teacher.place(job.teacher.model)
+        model = _writer(job)
         ids, table = with_picture_chats(model, processor, text, job.recipe, job.random(PICTURES), job.progress)
         return Result({"ids": ids, "table": table})
 
@@ -49,18 +52,6 @@ def picture_stage(job: Job, text: Calibration, processor: ProcessorMixin) -> tup
     model = job.teacher.model
     model.set_input_embeddings(WithPictures(model.get_input_embeddings(), tensors["table"]))
     return dataclasses.replace(text, ids=tensors["ids"]), len(tensors["table"])
-
-
-def check_room(job: Job, method: Method, converted: Sequence[int]) -> None:
-    """Refuse, before the first stage, a device that a later one cannot run on."""
-    teacher = job.teacher
-    if method.needs_whole_teacher and teacher.bytes > device_memory(teacher.device):
-        raise ValueError(
-            f"The survey needs the whole teacher, {format_bytes(teacher.bytes)}, on {teacher.device}, which has "
-            f"{format_bytes(device_memory(teacher.device))}. Use a larger device, or device='cpu'."
-        )
-    if job.recipe.polish_steps:
-        check_polish_fits(teacher, (method.empty_mixer(job, index) for index in converted), job.recipe)
 
 
 def alignment_is_final(job: Job, method: Method) -> bool:

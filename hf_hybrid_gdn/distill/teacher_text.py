@@ -9,12 +9,10 @@ from transformers import PreTrainedModel
 from ..convert.methods.base import Method
 from ..convert.recipe import RECIPES
 from ..convert.text.calibration import Calibration
-from ..data.repeats import span_alphabets
 from ..training.ranks import Ranks
 from ..training.stepping import seeded
 from ..training.workspace import Result, Workspace
 from ..utils.identity import identity, tokenizer_settings
-from ..utils.templates import opening_tokens
 from .arguments import HybridDistillationArguments
 from .data import RowStream
 
@@ -47,7 +45,4 @@ def teacher_text(
 
     tensors = workspace.once(name, write, ranks).tensors
     ranks.close()
-    alphabets = span_alphabets(tensors["ids"], teacher.config.vocab_size, rows.tokenizer)
-    return Calibration(
-        tensors["ids"], 0, recipe.repeats, alphabets, tensors.get("short"), opening_tokens(rows.tokenizer)
-    )
+    return Calibration.written(tensors, 0, recipe, teacher.config.vocab_size, rows.tokenizer)

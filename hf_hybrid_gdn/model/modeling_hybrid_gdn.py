@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -189,17 +189,17 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         else:
             self.adopted._init_weights(self.adopted if module is self else module)
 
-    def cache_bytes(self, length: int, dtype: torch.dtype) -> int:
-        """The default cache's size for one sequence of `length` tokens, with activations of `dtype`."""
-        config, total = self.config, 0
-        for index, block in enumerate(self.layers):
-            if index in config.converted_layers:
-                total += block.linear_attn.cache_bytes(length, dtype)
-            elif index in config.recurrent_layers:
-                total += recurrent_bytes(block, config, dtype)
-            else:
-                total += attention_bytes(config, index, length, dtype)
-        return total
+    def cache_sizes(self, dtype: torch.dtype) -> Callable[[int], int]:
+        """A function from a sequence's length to the bytes of its default cache, with activations of `dtype`."""
+        config = self.config
+        recurrent = sum(recurrent_bytes(self.layers[index], config, dtype) for index in config.recurrent_layers)
+        attending = set(range(len(self.layers))) - {*config.converted_layers, *config.recurrent_layers}
+
+        def cache_bytes(length: int) -> int:
+            mixers = sum(self.layers[index].linear_attn.cache_bytes(length, dtype) for index in config.converted_layers)
+            return recurrent + mixers + sum(attention_bytes(config, index, length, dtype) for index in attending)
+
+        return cache_bytes
 
     def get_input_embeddings(self) -> nn.Module:
         return self.adopted.get_input_embeddings()
@@ -307,6 +307,8 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         tokenizer: str | os.PathLike | PreTrainedTokenizerBase | None = None,
         seed: int = 0,
         device: str | int | torch.device | None = None,
+        device_map: Literal["auto"] | None = None,
+        max_memory: str | Mapping[int, int | str] | None = None,
         output_device: str | int | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         revision: str | None = None,
@@ -336,7 +338,9 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             readout: "orthogonal" reads the GDN layers' states through Newton-Schulz steps.
             tokenizer: A tokenizer or its name. By default the teacher's.
             seed: The same seed gives the same student on the same hardware and libraries.
-            device: Where to work. By default CUDA if there is one.
+            device: Where to work. By default CUDA if there is one. What it cannot hold of the teacher is streamed.
+            device_map: "auto" lets the other GPUs hold that part, which otherwise waits on the host.
+            max_memory: The most to use of each GPU, as in "16GB". Or those to use, as in {0: "16GB", 1: "24GB"}.
             output_device: Where the student ends up. By default `device` or, if it does not fit there, the CPU.
             dtype: The student's precision. By default the teacher's.
             revision: The teacher's branch, tag or commit on the Hub.
@@ -368,6 +372,8 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             tokenizer=tokenizer,
             seed=seed,
             device=device,
+            device_map=device_map,
+            max_memory=max_memory,
             output_device=output_device,
             dtype=dtype,
             revision=revision,

@@ -73,7 +73,7 @@ def wrappable_config(checkpoint: PreTrainedConfig, vision: dict[str, Any] | None
     with _refusing(model_type, "its decoder cannot be wrapped"), torch.device("meta"):
         output_projection(attentions[0])
         config = hybrid_config(checkpoint, vision_language_config=vision)
-        HybridGDNForCausalLM(config).model.cache_bytes(1, torch.float32)
+        HybridGDNForCausalLM(config).model.cache_sizes(torch.float32)(1)
     return config
 
 

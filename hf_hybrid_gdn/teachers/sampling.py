@@ -98,7 +98,7 @@ def _batch_size(model: PreTrainedModel, length: int) -> int:
     per_row += 16 * config.vocab_size
     if device.type != "cuda":
         return max(_CPU_CACHE_BYTES // per_row, 1)
-    weights = sum(parameter.nbytes for parameter in model.parameters())
+    weights = sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_meta)
     return max(min(int(device_memory(device) - weights) // 3, _GPU_CACHE_BYTES) // per_row, 1)
 
 

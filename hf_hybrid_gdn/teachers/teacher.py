@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..model.modeling_hybrid_gdn import scale_logits
 from ..model.ops.attention.reference import Heads
 from ..model.ops.rotation import Rope
 from ..model.wrapper.blocks import MixerCall
+from ..utils.capacity import device_memory, working_dtype
+from .streaming import block_homes, placed_but_for, streamable_parameters
 from .wrapping import Module, assemble, full_attention_layers, hybrid_config, placed
 
 _POSITIONS = ("position_embeddings", "position_ids")
@@ -141,6 +143,8 @@ class Teacher:
         weights: The tensors that the student inherits. With `vision`, its `vision_language_config`, those are all.
         convertible: The layers that a conversion chooses among.
         dtype: The precision of the parts on the device. By default bf16 where that is fast, and otherwise fp32.
+        stores: Other GPUs on which blocks may wait, with the bytes that each may hold.
+        homes: Once it is `on_device`, where those blocks wait that did not fit.
     """
 
     def __init__(
@@ -160,9 +164,10 @@ class Teacher:
         self.model.generation_config = model.generation_config
         self.convertible = full_attention_layers(self.config)
 
-        fast_in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.device = device
-        self.dtype = dtype or (torch.bfloat16 if fast_in_bf16 else torch.float32)
+        self.dtype = dtype or working_dtype(device)
+        self.stores: Mapping[torch.device, int] = {}
+        self.homes: Mapping[int, torch.device] | None = None
         self._recordings: dict[int, list[Recorder]] = {}
 
     @property
@@ -178,10 +183,12 @@ class Teacher:
     def place(self, module: Module) -> Module:
         return placed(module, self.device, self.dtype)
 
-    def on_device(self) -> "Teacher":
-        """The same teacher held whole on the device, so that its parts cost nothing more."""
+    def on_device(self, working_bytes: float = 0) -> "Teacher":
+        """The same teacher, ready to run whole. Blocks that would not leave `working_bytes` free are streamed."""
+        sizes = [self.dtype.itemsize * streamable_parameters(block) for block in self.model.model.layers]
         resident = copy.copy(self)
-        resident.model = self.place(self.model)
+        resident.homes = block_homes(sizes, self.bytes + working_bytes - device_memory(self.device), self.stores)
+        resident.model = placed_but_for(resident.homes, self.model, self.device, self.dtype)
         return resident
 
     def _record(self, rows: int, length: int, **kwargs: Tensor) -> list[Recorder]:
@@ -220,7 +227,9 @@ class Teacher:
 
     def block(self, index: int) -> Block:
         slides = self.config.layer_types[index] == SLIDING
-        module = self.place(self.model.model.layers[index])
+        module = self.model.model.layers[index]
+        if self.homes is None:
+            module = self.place(module)
         return Block(index, module, slides, lambda length: self._recorded(length)[index].kwargs)
 
     def blocks(self) -> list[Block]:

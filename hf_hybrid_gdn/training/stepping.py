@@ -139,6 +139,9 @@ class Stepper(Steps):
         order: [steps, batch], the rows of each step.
         schedule: [steps], the factor on the rates.
         record: False runs every step eagerly, for a `loss` that does wait for the device.
+
+    Attributes:
+        history: [steps], the loss of each step taken.
     """
 
     def __init__(
@@ -159,6 +162,7 @@ class Stepper(Steps):
         distinct = sorted(set(rates.values()))
         self.order, self.schedule = order.to(device), (schedule[:, None] * torch.tensor(distinct)).to(device)
         self.position, self.rates = self.order.new_zeros(1), self.schedule[0].clone()
+        self.history = self.schedule.new_zeros(len(order))
         groups = [
             {"params": [parameter for parameter in rates if rates[parameter] == peak], "lr": rate}
             for peak, rate in zip(distinct, self.rates, strict=True)
@@ -171,7 +175,10 @@ class Stepper(Steps):
     def _step(self) -> None:
         self.rates.copy_(self.schedule.index_select(0, self.position)[0])
         self.optimizer.zero_grad()
-        self.losses[self.shape](self.order.index_select(0, self.position)[0]).backward()
+        loss = self.losses[self.shape](self.order.index_select(0, self.position)[0])
+        loss.backward()
+        is_current = torch.arange(len(self.history), device=loss.device) == self.position
+        self.history.copy_(loss.detach().where(is_current, self.history))
         nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self.optimizer.step()
         self.position += 1

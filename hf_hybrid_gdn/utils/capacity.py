@@ -29,6 +29,11 @@ def resolve_dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
     return _DTYPES[name]
 
 
+def working_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where that is fast, and otherwise fp32."""
+    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
@@ -38,6 +43,20 @@ def device_memory(device: torch.device) -> float:
     if device.type != "cuda":
         return math.inf
     return torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
+
+
+@contextlib.contextmanager
+def memory_capped(device: torch.device, most_bytes: int | None) -> Iterator[None]:
+    """Hold this process to so many bytes of a GPU, unless it has a lower limit already."""
+    if most_bytes is None or most_bytes >= device_memory(device):
+        yield
+        return
+    share = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(share * most_bytes / device_memory(device), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(share, device)
 
 
 @contextlib.contextmanager

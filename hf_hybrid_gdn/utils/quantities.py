@@ -35,10 +35,10 @@ def token_count(value: float | str) -> int:
     return count
 
 
-def parse_bytes(value: float | str) -> int:
+def parse_bytes(value: float | str, name: str = "memory") -> int:
     """A card's memory, as in "80GB" or "24GiB". A bare number is in GB."""
     if not (count := round(_scaled(value, _BYTE_UNITS))):
-        raise ValueError(f"`memory` is a size above 0, as in 80GB or 24GiB, not {value!r}.")
+        raise ValueError(f"`{name}` is a size above 0, as in 80GB or 24GiB, not {value!r}.")
     return count
 
 

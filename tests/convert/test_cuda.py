@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert.align import polish
+from hf_hybrid_gdn.convert import end_to_end
 from hf_hybrid_gdn.teachers import capture
+from hf_hybrid_gdn.teachers import teacher as teachers
 from hf_hybrid_gdn.teachers.sampling import sample_text
 from hf_hybrid_gdn.training import stepping
 from tests import families, tiny
@@ -67,10 +68,31 @@ def test_conversion_repeats_and_graphs_change_nothing(monkeypatch):
 
 def test_conversion_with_little_memory(monkeypatch):
     expected = convert()
-    monkeypatch.setattr(polish, "memory_plan", lambda *_: "recompute")
+    monkeypatch.setattr(end_to_end, "device_memory", lambda device: 0)
     student, ids = convert(), tiny.tokens(1, 100).cuda()
     assert student.conversion_report["polish"]["memory_plan"] == "recompute"
     assert distance(student(ids).logits, expected(ids).logits) < 0.02
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_streamed_teacher_gives_the_same_student(family, monkeypatch):
+    teacher = families.teacher(family, head_dim=16, hidden_size=64).bfloat16()
+    recipe = dataclasses.replace(RECIPE, ranking_steps=4, gate_steps=8)
+    options = {"window": 16, "recipe": recipe, "calibration": tiny.tokens(40, 128), "progress": False}
+    monkeypatch.setattr(end_to_end, "device_memory", lambda device: 0)
+    expected = HybridGDNForCausalLM.from_teacher(teacher, **options)
+    monkeypatch.setattr(teachers, "device_memory", lambda device: 0)
+    found = HybridGDNForCausalLM.from_teacher(teacher, max_memory="8GB", device_map="auto", **options)
+    assert found.conversion_report["polish"]["memory_plan"] == "stream"
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+    tiny.close(found.state_dict(), expected.state_dict(), 0)
+
+
+def test_a_cap_that_is_too_low_is_refused():
+    with pytest.raises(ValueError, match=r"the device has 100\.0 MB"):
+        convert(max_memory={0: "100MB"})
+    with pytest.raises(ValueError, match="names GPU 99"):
+        convert(max_memory={99: "1GB"})
 
 
 @pytest.mark.parametrize(

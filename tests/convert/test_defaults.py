@@ -10,9 +10,8 @@ from tokenizers.processors import TemplateProcessing
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate
 from hf_hybrid_gdn.cli.flags import ConversionFlags, TextFlags
-from hf_hybrid_gdn.convert import pipeline, stages
+from hf_hybrid_gdn.convert import pipeline
 from hf_hybrid_gdn.convert import recipe as recipes
-from hf_hybrid_gdn.convert.align import polish
 from hf_hybrid_gdn.convert.design import design_for
 from hf_hybrid_gdn.convert.options import Options
 from hf_hybrid_gdn.convert.text.calibration import Calibration
@@ -95,11 +94,10 @@ def test_a_polish_that_is_undone_says_so(tmp_path):
     assert "was undone" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize(("module", "message"), [(polish, "--polish-steps"), (stages, "whole teacher")])
-def test_a_stage_that_cannot_fit_is_refused_before_the_first(module, message, monkeypatch):
-    monkeypatch.setattr(module, "device_memory", lambda device: 50_000)
-    monkeypatch.setattr(pipeline, "sample_stage", None)
-    with pytest.raises(ValueError, match=message):
+def test_a_stage_that_cannot_fit_is_refused_before_any_weights_are_read(monkeypatch):
+    monkeypatch.setattr(pipeline, "device_memory", lambda device: 50_000)
+    monkeypatch.setattr(pipeline, "load_teacher", None)
+    with pytest.raises(ValueError, match=r"polish needs about .* `polish_steps`"):
         convert(window=8, recipe=POLISHED)
 
 

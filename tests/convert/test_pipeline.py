@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
-from hf_hybrid_gdn.convert.align import alignment, polish
+from hf_hybrid_gdn.convert import end_to_end
+from hf_hybrid_gdn.convert.align import alignment
 from hf_hybrid_gdn.evaluation.measures import text_scores
-from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import tiny
 
 RECIPE = Recipe(steps=12, batch_size=4, sequence_length=64, held_out_tokens=256)
@@ -178,10 +178,9 @@ def test_bad_recipes_and_layers_are_refused():
         convert(keep=[4])
 
 
-def test_the_polish_adapts_to_the_memory_there_is(monkeypatch):
-    teacher, mixers = Teacher(tiny.teacher(), torch.device("cpu")), {0: tiny.hybrid().model.layers[0].linear_attn}
-    plans = [polish.memory_plan(teacher, mixers, 10**6, gigabytes * 1e9) for gigabytes in (80, 20, 4)]
-    assert plans == ["keep", "recompute", "recompute"]
-    expected = convert(recipe=POLISHED).state_dict()
-    monkeypatch.setattr(polish, "memory_plan", lambda *_: "recompute")
-    tiny.close(convert(recipe=POLISHED).state_dict(), expected)
+def test_the_polish_recomputes_where_memory_is_short(monkeypatch):
+    expected = convert(recipe=POLISHED)
+    monkeypatch.setattr(end_to_end, "device_memory", lambda device: 0)
+    found = convert(recipe=POLISHED)
+    assert [each.conversion_report["polish"]["memory_plan"] for each in (expected, found)] == ["keep", "recompute"]
+    tiny.close(found.state_dict(), expected.state_dict())

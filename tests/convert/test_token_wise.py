@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, plan
-from hf_hybrid_gdn.convert import stages
-from hf_hybrid_gdn.convert.align import polish, relaxation
+from hf_hybrid_gdn.convert import end_to_end, stages
+from hf_hybrid_gdn.convert.align import relaxation
 from hf_hybrid_gdn.convert.end_to_end import EndToEnd, behind_attention
 from hf_hybrid_gdn.convert.findings import kept_tokens
 from hf_hybrid_gdn.convert.methods import token_wise
@@ -157,8 +157,7 @@ def test_recomputing_activations_changes_nothing(monkeypatch):
     recipe = dataclasses.replace(WHOLE, steps=1, polish_steps=4, polish_rate=0.1)
     expected = convert(recipe=recipe)
     assert not expected.conversion_report["polish"]["reverted"]
-    for module in (polish, survey):
-        monkeypatch.setattr(module, "memory_plan", lambda *_: "recompute")
+    monkeypatch.setattr(end_to_end, "device_memory", lambda device: 0)
     tiny.close(convert(recipe=recipe).state_dict(), expected.state_dict(), 1e-3)
 
 

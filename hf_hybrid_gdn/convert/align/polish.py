@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,6 @@ from ...teachers.teacher import Teacher
 from ...teachers.wrapping import placed
 from ...training.rates import by_parameter
 from ...training.stepping import Stepper, warm_up_then_decay
-from ...utils.capacity import device_memory
-from ...utils.quantities import format_bytes
-from ..budget import USABLE_MEMORY, least_bytes, polish_bytes
 from ..end_to_end import EndToEnd, stand_in
 from ..recipe import Recipe
 from ..text.calibration import Calibration
@@ -26,27 +23,6 @@ _WAIT_EVERY = 10
 _BETAS = (0.8, 0.95)
 # A student that is close already has tiny gradients, which Adam's usual epsilon would swamp.
 _EPSILON = 1e-12
-
-
-def _count(mixers: Iterable[Mixer]) -> int:
-    return sum(parameter.numel() for mixer in mixers for parameter in mixer.parameters())
-
-
-def memory_plan(teacher: Teacher, mixers: Mapping[int, Mixer], tokens: int, available: float) -> str:
-    """Whether to "keep" activations or "recompute" them, given `available` bytes."""
-    needs = polish_bytes(teacher.config, teacher.bytes, _count(mixers.values()), tokens)
-    return "keep" if needs["keep"] < available else "recompute"
-
-
-def check_polish_fits(teacher: Teacher, mixers: Iterable[Mixer], recipe: Recipe) -> None:
-    """Refuse a polish that the device has no room for. Only the shapes of `mixers` matter."""
-    tokens = recipe.polish_batch_size * min(recipe.polish_length, teacher.config.max_position_embeddings)
-    needed = least_bytes(teacher.config, teacher.bytes, _count(mixers), tokens)
-    if needed > (available := device_memory(teacher.device)):
-        raise ValueError(
-            f"The polish needs more than {format_bytes(needed)}, and {teacher.device} has {format_bytes(available)}. "
-            "Use a larger device or, for a poorer student, set the recipe's `polish_steps` (--polish-steps) to 0."
-        )
 
 
 def polish(
@@ -61,8 +37,8 @@ def polish(
 ) -> tuple[dict[int, Mixer], Report]:
     """Trained copies of `mixers` or, unless the held-out KL falls, `mixers` themselves; and the report."""
     tokens = recipe.polish_batch_size * rows_joined(teacher.config, text, recipe) * text.length
-    plan = memory_plan(teacher, mixers, tokens, device_memory(teacher.device) * USABLE_MEMORY)
-    model = EndToEnd(teacher, recompute=plan == "recompute")
+    count = sum(parameter.numel() for mixer in mixers.values() for parameter in mixer.parameters())
+    model = EndToEnd.fitting(teacher, count, tokens)
     copies = {index: placed(mixer, teacher.device, torch.float32, copy_tensors=True) for index, mixer in mixers.items()}
     trained: dict[nn.Parameter, float] = {}
     for index, mixer in copies.items():
@@ -94,7 +70,8 @@ def polish(
     stepper.close()
 
     kl_after = relaxation.judge(held_out_kl)
-    report = {"steps": steps, "memory_plan": plan, "kl_before": kl_before}
+    report = {"steps": steps, "memory_plan": model.memory_plan, "kl_before": kl_before}
+    report["losses"] = [float(f"{loss:.4g}") for loss in stepper.history.tolist()]
     if not kl_after < kl_before:
         warnings.warn(
             f"The polish took the held-out KL from {kl_before:.4f} to {kl_after:.4f}, so it was undone. "

@@ -9,10 +9,7 @@ from ...model.layers.token_wise import TokenWiseMixer
 from ...teachers.capture import capture_layers
 from ...teachers.loading import is_finite
 from ...training.workspace import Result
-from ...utils.capacity import device_memory
-from ..align.polish import memory_plan
 from ..align.relaxation import RelaxedMixer
-from ..budget import USABLE_MEMORY
 from ..end_to_end import EndToEnd
 from ..job import SURVEY, Job
 from ..text.calibration import Calibration
@@ -44,10 +41,9 @@ def survey_heads(job: Job, text: Calibration, keep_tokens: float) -> Result:
     """
     teacher, recipe, generator = job.teacher, job.recipe, job.random(SURVEY)
     ids = text.long_rows(recipe.ranking_steps, 1, generator)
-    recompute = memory_plan(teacher, {}, text.length, device_memory(teacher.device) * USABLE_MEMORY) != "keep"
     fisher_rows = ids[: -(-len(ids) // _ROWS_FOR_EACH_FISHER_ROW)]
     exact_tokens = TokenWiseMixer.exact_tokens(job.config)
-    fisher = fisher_information(EndToEnd(teacher, recompute), fisher_rows, exact_tokens, generator)
+    fisher = fisher_information(EndToEnd.fitting(teacher, 0, text.length), fisher_rows, exact_tokens, generator)
 
     steps = recipe.gate_steps if job.init in taylor.INITS else 0
     tensors: dict[str, Tensor] = {}

@@ -1,7 +1,7 @@
 """Prepares the text of a conversion: what is trained on, what is held out, and what probes the layers."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from ...data.sources import TextSource, opening_for, read_tokens, windows, with_
 from ...model import HybridGDNConfig
 from ...teachers.sampling import sample_text
 from ...training.stepping import batch_order
-from ...utils.templates import Tokenizer
+from ...utils.templates import Tokenizer, opening_tokens
 from ..recipe import Recipe
 
 _SHORTEST = 16
@@ -39,6 +39,14 @@ class Calibration:
     alphabets: list[Tensor]
     short: Tensor | None = None
     opening: Sequence[int] = ()
+
+    @classmethod
+    def written(
+        cls, tensors: Mapping[str, Tensor], held_out: int, recipe: Recipe, vocab_size: int, tokenizer: Tokenizer
+    ) -> "Calibration":
+        """From the `tensors` of a text that the teacher wrote."""
+        alphabets = span_alphabets(tensors["ids"], vocab_size, tokenizer)
+        return cls(tensors["ids"], held_out, recipe.repeats, alphabets, tensors.get("short"), opening_tokens(tokenizer))
 
     @property
     def length(self) -> int:

@@ -1,15 +1,10 @@
 """What the teacher's own layers hold for one sequence in the default cache."""
 
-import weakref
-
 import torch
 from torch import nn
 from transformers import DynamicCache, PreTrainedConfig
 
 from .layer_types import SLIDING, borrowing_layers
-
-# The pass is slow, and the search for a break-even length asks dozens of times.
-_RECURRENT_BYTES: weakref.WeakKeyDictionary[nn.Module, dict[torch.dtype, int]] = weakref.WeakKeyDictionary()
 
 
 def attention_bytes(config: PreTrainedConfig, index: int, length: int, dtype: torch.dtype) -> int:
@@ -23,16 +18,9 @@ def attention_bytes(config: PreTrainedConfig, index: int, length: int, dtype: to
     return 2 * heads * head_dim * dtype.itemsize * length
 
 
-def recurrent_bytes(block: nn.Module, config: PreTrainedConfig, dtype: torch.dtype) -> int:
-    """What a recurrent block of the teacher's holds for one sequence."""
-    known = _RECURRENT_BYTES.setdefault(block, {})
-    if dtype not in known:
-        known[dtype] = _bytes_after_an_empty_pass(block, config, dtype)
-    return known[dtype]
-
-
 @torch.no_grad()
-def _bytes_after_an_empty_pass(block: nn.Module, config: PreTrainedConfig, dtype: torch.dtype) -> int:
+def recurrent_bytes(block: nn.Module, config: PreTrainedConfig, dtype: torch.dtype) -> int:
+    """What a recurrent block of the teacher's holds for one sequence, found by a pass on the meta device."""
     layer = next(child for child in block.children() if hasattr(child, "layer_idx"))
     tensors = dict((*layer.named_parameters(), *layer.named_buffers()))
     shapes = {name: torch.empty(tensor.shape, dtype=dtype, device="meta") for name, tensor in tensors.items()}

@@ -39,7 +39,7 @@ def _should_reserve_cache(model: PreTrainedModel, generation: GenerationConfig, 
     is_short = (generation.max_new_tokens or length) < _FEWEST_TOKENS
     if not model.mixer_class.prefers_static_cache or caller_controls_cache or is_short or not can_replay(model):
         return False
-    reserved = rows * model.model.cache_bytes(length, model.dtype)
+    reserved = rows * model.model.cache_sizes(model.dtype)(length)
     return reserved < _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(model.device)[0]
 
 

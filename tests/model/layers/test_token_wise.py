@@ -133,7 +133,7 @@ def test_the_cache_holds_packed_codes_and_no_more(bits, growth, recording):
         for layer in cache.layers:
             tensors = [each for each in vars(layer.pools).values() if each is not None]
             assert all(each.untyped_storage().nbytes() == each.nbytes for each in tensors)
-        assert recording or sizes[-1] == model.model.cache_bytes(length, torch.bfloat16)
+        assert recording or sizes[-1] == model.model.cache_sizes(torch.bfloat16)(length)
     assert 0.98 * growth < (sizes[1] - sizes[0]) / (512 * 2 * 3 * 2 * 64 * 2) <= growth
 
 

@@ -1,0 +1,72 @@
+"""Whether a conversion fits on a device. `plan` and `convert` both ask here, before any weights are read."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..teachers.capture import MOST_ON_DEVICE
+from ..utils.quantities import format_bytes
+from . import budget
+from .design import Design
+from .job import LESS_MEMORY
+from .options import Options
+from .sizes import Sizes
+from .text.calibration import row_counts
+
+SLOW_WRITING = (
+    "The teacher does not fit on the device, so it is streamed there for every token that it writes. "
+    "That can take hours: give your own text as `calibration`."
+)
+
+
+@dataclass(frozen=True)
+class Room:
+    """What each stage needs of the device, with the `whole` teacher on it and at `least`, with its blocks streamed."""
+
+    whole: dict[str, int]
+    least: dict[str, int]
+    host: int
+
+    @classmethod
+    def of(cls, design: Design, options: Options, dtype: torch.dtype) -> "Room":
+        """`dtype` is the precision on the device."""
+        config, recipe, method = design.student, design.recipe, options.method
+        context, writes_text = config.max_position_embeddings, options.calibration is None
+        student, teacher = Sizes.of(config, dtype), Sizes.of_teacher(config, dtype)
+        length = min(recipe.sequence_length, context)
+        train, held_out = row_counts(recipe, length)
+        rows = min(train, method.aligned_rows(recipe, length)) + held_out
+        activations = rows * length * config.hidden_size * dtype.itemsize
+        # A block's input, its attention's input and its attention's output.
+        on_host, on_device = (3 * activations, 0) if activations > MOST_ON_DEVICE else (0, 3 * activations)
+        alignment = {"alignment": budget.alignment_bytes(config, recipe, length) + on_device}
+
+        writing = {"sampling": budget.sampling_bytes(config, recipe, dtype.itemsize)} if writes_text else {}
+        training = {}
+        if method.needs_whole_teacher:
+            training["survey"] = budget.end_to_end_bytes(config, 0, length)["recompute"]
+        if recipe.polish_steps:
+            tokens = recipe.polish_batch_size * min(recipe.polish_length, context)
+            training["polish"] = budget.end_to_end_bytes(config, student.mixer_parameters, tokens)["recompute"]
+        with_margins = writing | {stage: round(size / budget.USABLE_MEMORY) for stage, size in training.items()}
+        one_block = teacher.streamable_bytes // config.num_hidden_layers
+        staying = teacher.weight_bytes - teacher.streamable_bytes + one_block
+        return cls(
+            whole=alignment | {stage: teacher.weight_bytes + size for stage, size in with_margins.items()},
+            least=alignment | {stage: staying + size for stage, size in (writing | training).items()},
+            host=teacher.weight_bytes + 4 * student.mixer_parameters + on_host,
+        )
+
+    def obstacle(self, available: float) -> str | None:
+        """Why the conversion cannot run in so many bytes, if it cannot."""
+        stage = max(self.least, key=self.least.__getitem__)
+        if self.least[stage] <= available:
+            return None
+        return (
+            f"The {stage} needs about {format_bytes(self.least[stage])} even with the teacher streamed, and the device "
+            f"has {format_bytes(available)}. Use a larger one. Or, for a poorer student: {LESS_MEMORY[stage]}"
+        )
+
+    def streamed(self, available: float) -> list[str]:
+        """The stages that have no room for the whole teacher."""
+        return [stage for stage, size in self.whole.items() if size > available and size != self.least[stage]]
