@@ -11,6 +11,7 @@ runs 96 of 2K and of 1K. `agreement` compares a saved student's log-probabilitie
 import argparse
 import json
 import os
+import tempfile
 import time
 from importlib import resources
 from pathlib import Path
@@ -18,11 +19,12 @@ from unittest import mock
 
 import torch
 import vllm
+from peft import LoraConfig, get_peft_model
 from rows import append_row
 from shapes import DEVICE, SHAPES, config_of, saved_config
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm.lora.request import LoRARequest
 
-from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.utils.capacity import device_name
 
 LONG, SHORT = 32768, 2048
@@ -91,6 +93,17 @@ def load(arguments):
         yield {"shape": arguments.shape, "model": arguments.model, "sequences_that_fit": fitting} | figures
 
 
+def with_adapter(student, folder):
+    """Saves a random adapter in `folder`, and returns the student with it merged in."""
+    torch.manual_seed(0)
+    adapted = get_peft_model(student, LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj", "down_proj"]))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.normal_(0, 0.02)
+    adapted.save_pretrained(folder)
+    return adapted.merge_and_unload()
+
+
 @torch.no_grad()
 def agreement(arguments):
     text = resources.files("hf_hybrid_gdn.evaluation").joinpath("sample.txt").read_text("utf-8")
@@ -98,10 +111,15 @@ def agreement(arguments):
     prompts = [ids[:length] for length in (5, 250, 700, len(ids))]
     llm = vllm.LLM(arguments.student, **{"dtype": "float16", "max_model_len": 4096} | arguments.options)
     budget = arguments.options.get("hf_overrides", {})
-    student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=torch.float32, **budget).to(DEVICE)
+    student = AutoModelForCausalLM.from_pretrained(arguments.student, dtype=torch.float32, **budget).to(DEVICE)
+    adapter, folder = None, tempfile.TemporaryDirectory()
+    if arguments.options.get("enable_lora"):
+        student, adapter = with_adapter(student, folder.name), LoRARequest("random", 1, folder.name)
     for _ in range(2):  # the second time from the prefix cache
         requests = [{"prompt_token_ids": each} for each in prompts]
-        results = llm.generate(requests, greedy(arguments.tokens, logprobs=0), use_tqdm=False)
+        results = llm.generate(requests, greedy(arguments.tokens, logprobs=0), lora_request=adapter, use_tqdm=False)
+        if "kv_offloading_size" in arguments.options:  # then only the host has the prefixes
+            llm.reset_prefix_cache()
         errors, matches = [], []
         for prompt, result in zip(prompts, results, strict=True):
             answer = list(result.outputs[0].token_ids)
@@ -112,7 +130,7 @@ def agreement(arguments):
                 errors.append(abs(found[token].logprob - expected[token].item()))
                 matches.append(token == expected.argmax().item())
         yield {
-            "teacher": student.config.teacher_name_or_path,
+            "model_type": student.config.model_type,
             "cached_tokens": sum(result.num_cached_tokens for result in results),
             "tokens": len(errors),
             "same_tokens": sum(matches),
