@@ -33,16 +33,28 @@ MOST_SEQUENCES = 256
 # As many as a teacher at the 8B shape can hold in 30 GB.
 SHORT_SEQUENCES = 96
 # Room for the timed steps, and for the first sequences to go on answering while the last prompts are read.
-LONG_ANSWER, SHORT_ANSWER = 768, 128
-TIMED_STEPS = 100
+LONG_ANSWER, SHORT_ANSWER = 768, 160
+# Every sequence of a student closes one block in so many.
+TIMED_STEPS = 128
 
 
 def greedy(count, **options):
     return vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options)
 
 
+def decoding_rate(step):
+    """`step` runs the engine once, and returns the count of all the tokens that it has written so far."""
+    before, start = step(), time.perf_counter()
+    for _ in range(TIMED_STEPS):
+        after = step()
+    seconds = time.perf_counter() - start
+    # Fewer than all the sequences, if some were pre-empted or had finished.
+    sequences = (after - before) / TIMED_STEPS
+    return {"sequences_a_step": round(sequences, 1), "tokens_per_second": round((after - before) / seconds)}
+
+
 def under_load(llm, sequences, length, vocabulary):
-    """The time to read all the prompts, and then the rate at which all the sequences answer together."""
+    """The rate at which all the sequences answer together, once their prompts are read."""
     engine, answered = llm.llm_engine, {}
     names = [f"{length}-{number}" for number in range(sequences)]
     answer = LONG_ANSWER if length > SHORT else SHORT_ANSWER
@@ -52,24 +64,13 @@ def under_load(llm, sequences, length, vocabulary):
 
     def step():
         answered.update({result.request_id: len(result.outputs[0].token_ids) for result in engine.step()})
+        return sum(answered.values())
 
-    start = time.perf_counter()
     while len(answered) < sequences:
         step()
-    prompt_seconds, before = time.perf_counter() - start, sum(answered.values())
-    start = time.perf_counter()
-    for _ in range(TIMED_STEPS):
-        step()
-    seconds, tokens = time.perf_counter() - start, sum(answered.values()) - before
+    figures = decoding_rate(step)
     engine.abort_request(names)
-    return {
-        "length": length,
-        "sequences": sequences,
-        # Fewer than `sequences` if some were pre-empted or had finished.
-        "sequences_a_step": round(tokens / TIMED_STEPS, 1),
-        "prompt_seconds": round(prompt_seconds, 1),
-        "tokens_per_second": round(tokens / seconds),
-    }
+    return {"length": length, "sequences": sequences} | figures
 
 
 def sequences_that_fit(llm, length):
