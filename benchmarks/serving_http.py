@@ -10,6 +10,7 @@ the server busy for so many seconds, and some of them hang up early. What follow
 import argparse
 import contextlib
 import itertools
+import math
 import random
 import re
 import socket
@@ -25,6 +26,7 @@ import requests
 from rows import append_row
 from shapes import DEVICE, SHAPES, saved_config
 from vllm.benchmarks import serve as bench_serve
+from vllm.third_party import pynvml
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hf_hybrid_gdn.utils.capacity import device_name
@@ -38,7 +40,7 @@ WORKLOADS = {
     "mixed lengths": (0.25, 0, 1 / 64, 0.9),
 }
 FIGURES = ("completed", "failed", "median_ttft_ms", "p99_ttft_ms", "output_throughput", "total_token_throughput")
-HANGING_UP = 0.2
+HANGING_UP, SHARING_A_PREFIX = 0.2, 0.3
 
 
 @contextlib.contextmanager
@@ -77,7 +79,10 @@ def bench(address, folder, workload, arguments):
 
 def one_request(address, folder, length, rng):
     answer = rng.randint(1, length // 32)
-    prompt = rng.choices(range(256), k=rng.randint(1, length - answer))
+    # Most are short, so that they fill the cache to the brim, and then outgrow it.
+    count = math.ceil(rng.random() ** 3 * (length - answer))
+    words = random.Random(0) if rng.random() < SHARING_A_PREFIX else rng
+    prompt = words.choices(range(256), k=count)
     body = {"model": folder, "prompt": prompt, "max_tokens": answer, "temperature": 0, "ignore_eos": True}
     with requests.post(f"{address}/v1/completions", json=body | {"stream": True}, stream=True) as response:
         lines = filter(None, response.iter_lines())
@@ -88,12 +93,20 @@ def one_request(address, folder, length, rng):
     return "completed" if text.endswith(b"[DONE]") and b'"error"' not in text else "failed"
 
 
-def host_megabytes(process):
-    return round(sum(each.memory_info().rss for each in (process, *process.children(recursive=True))) / 1e6)
+def megabytes(process):
+    """What the server's processes hold of the host's memory, and of the GPU's."""
+    family = process, *process.children(recursive=True)
+    on_gpu = {}
+    if DEVICE.type == "cuda":
+        pynvml.nvmlInit()
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        on_gpu = {user.pid: user.usedGpuMemory or 0 for user in users}
+    host, gpu = sum(each.memory_info().rss for each in family), sum(on_gpu.get(each.pid, 0) for each in family)
+    return round(host / 1e6), round(gpu / 1e6)
 
 
 def hold(address, process, folder, arguments):
-    """`host_mb` is the server's after each fifth of the time."""
+    """`host_and_gpu_mb` are the server's after each fifth of the time."""
     end = time.monotonic() + arguments.hold
 
     def client(seed):
@@ -106,10 +119,11 @@ def hold(address, process, folder, arguments):
         clients, memory = pool.map(client, range(arguments.requests)), []
         for _ in range(5):
             time.sleep(arguments.hold / 5)
-            memory.append(host_megabytes(process))
+            memory.append(megabytes(process))
         outcomes = Counter(itertools.chain.from_iterable(clients))
     counts = re.findall(r"^vllm:num_preemptions_total.* (\S+)$", requests.get(f"{address}/metrics").text, re.MULTILINE)
-    figures = {"workload": "held", "seconds": arguments.hold, "preemptions": sum(map(float, counts)), "host_mb": memory}
+    figures = {"workload": "held", "seconds": arguments.hold, "preemptions": sum(map(float, counts))}
+    figures["host_and_gpu_mb"] = memory
     return figures | {name: outcomes[name] for name in ("completed", "hung_up", "failed")}
 
 
