@@ -1,164 +1,152 @@
-"""A student and its teacher in vLLM.
+"""Whole requests through vLLM's HTTP server, with random weights.
 
-    python benchmarks/serving.py load 8b tokens --out serving.jsonl
-    python benchmarks/serving.py load 8b teacher --options '{"kv_cache_dtype": "fp8"}' --out serving.jsonl
-    python benchmarks/serving.py agreement STUDENT --out serving.jsonl
+    python benchmarks/serving_http.py 8b tokens --hold 600 --out serving.jsonl
+    python benchmarks/serving_http.py 8b teacher --out serving.jsonl -- --kv-cache-dtype fp8
 
-`load` has random weights. It fills the cache with as many sequences of 32K and of 8K as vLLM says will fit, and then
-runs 96 of 2K and of 1K. `agreement` compares a saved student's log-probabilities with those of Transformers in fp32.
+`vllm bench serve` sends long prompts, a shared prefix and mixed lengths. With --hold, more clients than fit then keep
+the server busy for so many seconds, and some of them hang up early. What follows `--` goes to `vllm serve`.
 """
 
 import argparse
-import json
-import os
-import tempfile
+import contextlib
+import itertools
+import math
+import random
+import re
+import socket
+import subprocess
+import sys
 import time
-from importlib import resources
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
-import torch
-import vllm
-from peft import LoraConfig, get_peft_model
+import psutil
+import requests
 from rows import append_row
-from shapes import DEVICE, SHAPES, config_of, saved_config
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from vllm.lora.request import LoRARequest
+from shapes import DEVICE, SHAPES, saved_config
+from vllm.benchmarks import serve as bench_serve
+from vllm.third_party import pynvml
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from hf_hybrid_gdn.utils.capacity import device_name
 
-LONG, SHORT = 32768, 2048
-LENGTHS = LONG, LONG // 4, SHORT, SHORT // 2
-MOST_SEQUENCES = 256
-# As many as a teacher at the 8B shape can hold in 30 GB.
-SHORT_SEQUENCES = 96
-# Room for the timed steps, and for the first sequences to go on answering while the last prompts are read.
-LONG_ANSWER, SHORT_ANSWER = 768, 160
-# Every sequence of a student closes one block in so many.
-TIMED_STEPS = 128
+VLLM = sys.executable, "-m", "vllm.entrypoints.cli.main"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# As shares of the longest sequence: a prompt's own part, the shared prefix, the answer, and how far they vary.
+WORKLOADS = {
+    "long prompts": (0.9, 0, 1 / 64, 0),
+    "shared prefix": (1 / 32, 0.75, 1 / 128, 0),
+    "mixed lengths": (0.25, 0, 1 / 64, 0.9),
+}
+FIGURES = ("completed", "failed", "median_ttft_ms", "p99_ttft_ms", "output_throughput", "total_token_throughput")
+HANGING_UP, SHARING_A_PREFIX = 0.2, 0.3
 
 
-def greedy(count, **options):
-    return vllm.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **options)
+@contextlib.contextmanager
+def server(folder, arguments):
+    """Its address and its process."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    command = [*VLLM, "serve", folder, "--host", "127.0.0.1", "--port", port, "--tokenizer", TOKENIZER]
+    command += ["--load-format", "dummy", "--dtype", "bfloat16", "--max-model-len", str(arguments.length)]
+    with subprocess.Popen([*command, *arguments.options]) as process:
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(requests.ConnectionError):
+                    requests.get(f"http://127.0.0.1:{port}/health").raise_for_status()
+                    break
+                time.sleep(1)
+            else:
+                raise SystemExit("The server stopped.")
+            yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+        finally:
+            process.terminate()
 
 
-def decoding_rate(step):
-    """`step` runs the engine once, and returns the count of all the tokens that it has written so far."""
-    before, start = step(), time.perf_counter()
-    for _ in range(TIMED_STEPS):
-        after = step()
-    seconds = time.perf_counter() - start
-    # Fewer than all the sequences, if some were pre-empted or had finished.
-    sequences = (after - before) / TIMED_STEPS
-    return {"sequences_a_step": round(sequences, 1), "tokens_per_second": round((after - before) / seconds)}
+def bench(address, folder, workload, arguments):
+    *shares, spread = WORKLOADS[workload]
+    own, prefix, answer = (int(share * arguments.length) for share in shares)
+    options = {"base-url": address, "model": folder, "tokenizer": TOKENIZER, "num-prompts": arguments.requests}
+    options |= {"random-input-len": own, "random-prefix-len": prefix, "random-output-len": answer}
+    # Each has a seed of its own, or its prompts would open as those of the last did, and be found in the cache.
+    options |= {"random-range-ratio": spread, "temperature": 0, "seed": list(WORKLOADS).index(workload)}
+    parser = FlexibleArgumentParser()
+    bench_serve.add_cli_args(parser)
+    figures = bench_serve.main(parser.parse_args(["--ignore-eos", *(f"--{k}={v}" for k, v in options.items())]))
+    return {"workload": workload} | {name: round(figures[name], 1) for name in FIGURES}
 
 
-def under_load(llm, sequences, length, vocabulary):
-    """The rate at which all the sequences answer together, once their prompts are read."""
-    engine, answered = llm.llm_engine, {}
-    names = [f"{length}-{number}" for number in range(sequences)]
-    answer = LONG_ANSWER if length > SHORT else SHORT_ANSWER
-    for name in names:
-        prompt = torch.randint(vocabulary, (length - answer,)).tolist()
-        engine.add_request(name, {"prompt_token_ids": prompt}, greedy(answer))
-
-    def step():
-        answered.update({result.request_id: len(result.outputs[0].token_ids) for result in engine.step()})
-        return sum(answered.values())
-
-    while len(answered) < sequences:
-        step()
-    figures = decoding_rate(step)
-    engine.abort_request(names)
-    return {"length": length, "sequences": sequences} | figures
+def one_request(address, folder, length, rng):
+    answer = rng.randint(1, length // 32)
+    # Most are short, so that they fill the cache to the brim, and then outgrow it.
+    count = math.ceil(rng.random() ** 3 * (length - answer))
+    words = random.Random(0) if rng.random() < SHARING_A_PREFIX else rng
+    prompt = words.choices(range(256), k=count)
+    body = {"model": folder, "prompt": prompt, "max_tokens": answer, "temperature": 0, "ignore_eos": True}
+    with requests.post(f"{address}/v1/completions", json=body | {"stream": True}, stream=True) as response:
+        lines = filter(None, response.iter_lines())
+        if response.ok and rng.random() < HANGING_UP:
+            next(lines)
+            return "hung_up"
+        text = b"".join(lines)
+    return "completed" if text.endswith(b"[DONE]") and b'"error"' not in text else "failed"
 
 
-def sequences_that_fit(llm, length):
-    """As vLLM's planner counts them."""
-    config, cache = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config
-    with mock.patch.object(config.model_config, "max_model_len", length):
-        each = sum(group.max_allocated_blocks_per_request(config) for group in cache.kv_cache_groups)
-    return (cache.num_blocks - 1) // each
+def megabytes(process):
+    """What the server's processes hold of the host's memory, and of the GPU's."""
+    family = process, *process.children(recursive=True)
+    on_gpu = {}
+    if DEVICE.type == "cuda":
+        pynvml.nvmlInit()
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        on_gpu = {user.pid: user.usedGpuMemory or 0 for user in users}
+    host, gpu = sum(each.memory_info().rss for each in family), sum(on_gpu.get(each.pid, 0) for each in family)
+    return round(host / 1e6), round(gpu / 1e6)
 
 
-def load(arguments):
-    config, folder = config_of(arguments.shape), saved_config(arguments.shape, arguments.model)
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16", "max_model_len": LONG}
-    llm = vllm.LLM(folder, **options | {"max_num_seqs": MOST_SEQUENCES} | arguments.options)
-    llm.generate([{"prompt_token_ids": [1] * length} for length in (1, 300, SHORT)], greedy(4), use_tqdm=False)
+def hold(address, process, folder, arguments):
+    """`host_and_gpu_mb` are the server's after each fifth of the time."""
+    end = time.monotonic() + arguments.hold
 
-    for length in arguments.lengths:
-        fitting = sequences_that_fit(llm, length)
-        sequences = min(fitting, MOST_SEQUENCES if length > SHORT else SHORT_SEQUENCES)
-        figures = under_load(llm, sequences, length, config.vocab_size)
-        yield {"shape": arguments.shape, "model": arguments.model, "sequences_that_fit": fitting} | figures
+    def client(seed):
+        rng, outcomes = random.Random(seed), []
+        while time.monotonic() < end:
+            outcomes.append(one_request(address, folder, arguments.length, rng))
+        return outcomes
 
-
-def with_adapter(student, folder):
-    """Saves a random adapter in `folder`, and returns the student with it merged in."""
-    torch.manual_seed(0)
-    adapted = get_peft_model(student, LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj", "down_proj"]))
-    for name, weight in adapted.named_parameters():
-        if "lora_B" in name:
-            weight.normal_(0, 0.02)
-    adapted.save_pretrained(folder)
-    return adapted.merge_and_unload()
-
-
-@torch.no_grad()
-def agreement(arguments):
-    text = resources.files("hf_hybrid_gdn.evaluation").joinpath("sample.txt").read_text("utf-8")
-    ids = AutoTokenizer.from_pretrained(arguments.student)(text).input_ids
-    prompts = [ids[:length] for length in (5, 250, 700, len(ids))]
-    llm = vllm.LLM(arguments.student, **{"dtype": "float16", "max_model_len": 4096} | arguments.options)
-    budget = arguments.options.get("hf_overrides", {})
-    student = AutoModelForCausalLM.from_pretrained(arguments.student, dtype=torch.float32, **budget).to(DEVICE)
-    adapter, folder = None, tempfile.TemporaryDirectory()
-    if arguments.options.get("enable_lora"):
-        student, adapter = with_adapter(student, folder.name), LoRARequest("random", 1, folder.name)
-    for _ in range(2):  # the second time from the prefix cache
-        requests = [{"prompt_token_ids": each} for each in prompts]
-        results = llm.generate(requests, greedy(arguments.tokens, logprobs=0), lora_request=adapter, use_tqdm=False)
-        if "kv_offloading_size" in arguments.options:  # then only the host has the prefixes
-            llm.reset_prefix_cache()
-        errors, matches = [], []
-        for prompt, result in zip(prompts, results, strict=True):
-            answer = list(result.outputs[0].token_ids)
-            logits = student(torch.tensor([prompt + answer]).to(DEVICE), use_cache=False).logits[
-                0, len(prompt) - 1 : -1
-            ]
-            for token, found, expected in zip(answer, result.outputs[0].logprobs, logits.log_softmax(-1), strict=True):
-                errors.append(abs(found[token].logprob - expected[token].item()))
-                matches.append(token == expected.argmax().item())
-        yield {
-            "model_type": student.config.model_type,
-            "cached_tokens": sum(result.num_cached_tokens for result in results),
-            "tokens": len(errors),
-            "same_tokens": sum(matches),
-            "mean_error": round(sum(errors) / len(errors), 4),
-            "worst_error": round(max(errors), 4),
-        }
+    with ThreadPoolExecutor(arguments.requests) as pool:
+        clients, memory = pool.map(client, range(arguments.requests)), []
+        for _ in range(5):
+            time.sleep(arguments.hold / 5)
+            memory.append(megabytes(process))
+        outcomes = Counter(itertools.chain.from_iterable(clients))
+    counts = re.findall(r"^vllm:num_preemptions_total.* (\S+)$", requests.get(f"{address}/metrics").text, re.MULTILINE)
+    figures = {"workload": "held", "seconds": arguments.hold, "preemptions": sum(map(float, counts))}
+    figures["host_and_gpu_mb"] = memory
+    return figures | {name: outcomes[name] for name in ("completed", "hung_up", "failed")}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    commands = parser.add_subparsers(dest="part", required=True)
-    loading, agreeing = commands.add_parser("load"), commands.add_parser("agreement")
-    loading.add_argument("shape", choices=SHAPES)
-    loading.add_argument("model", choices=("teacher", "tokens", "student"))
-    loading.add_argument("--lengths", nargs="+", type=int, choices=LENGTHS, default=LENGTHS)
-    agreeing.add_argument("student")
-    agreeing.add_argument("--tokens", type=int, default=64, help="of each answer")
-    for command in (loading, agreeing):
-        command.add_argument("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
-        command.add_argument("--out", type=Path, required=True)
-    arguments = parser.parse_args()
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("model", choices=("teacher", "tokens", "student"))
+    parser.add_argument("options", nargs="*", help="of vllm serve")
+    parser.add_argument("--length", type=int, default=32768, help="of the longest sequence")
+    parser.add_argument("--requests", type=int, default=64, help="at once")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--hold", type=int, default=0, help="seconds")
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_intermixed_args()
 
-    # In this process, so that a step can be timed.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    for figures in {"load": load, "agreement": agreement}[arguments.part](arguments):
-        row = {"part": arguments.part, "device": device_name(DEVICE), "options": arguments.options}
-        append_row(arguments.out, row | {"vllm": vllm.__version__, "torch": str(torch.__version__)} | figures)
+    folder = saved_config(arguments.shape, arguments.model)
+    row = {name: getattr(arguments, name) for name in ("shape", "model", "options", "length", "requests")}
+    row |= {"part": "http", "device": device_name(DEVICE)}
+    with server(folder, arguments) as (address, process):
+        for workload in arguments.workloads:
+            append_row(arguments.out, row | bench(address, folder, workload, arguments))
+        if arguments.hold:
+            append_row(arguments.out, row | hold(address, process, folder, arguments))
 
 
 if __name__ == "__main__":

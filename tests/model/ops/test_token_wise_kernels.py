@@ -95,7 +95,7 @@ def test_they_fit_in_a_t4s_shared_memory(size):
     command = [sys.executable, "-m", "tests.model.ops.compile_for", "75", str(2**16), str(size), "4"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     needs = json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
-    assert len(needs) == 12 and max(bytes for _, bytes in needs) <= 2**16
+    assert len(needs) == 13 and max(bytes for _, bytes in needs) <= 2**16
 
 
 @pytest.fixture

@@ -24,7 +24,6 @@ from .state_entry import mapped_query, query_gates, standardised_query, state_va
 from .tiles import (
     LOWEST,
     add_to_softmax,
-    attend_open,
     closed_blocks,
     empty_softmax,
     find_sequence,
@@ -34,14 +33,18 @@ from .tiles import (
     load_vector,
     open_count,
     product,
-    store_part,
     store_rows,
 )
+from .window import attend_window
 
 # A core holds this many runs of entries at once. They are split until all the cores are full, within these lengths.
 _RUNS_A_CORE = 16
 _FEWEST_ENTRIES, _MOST_ENTRIES = tl.constexpr(128), 1024
-_MOST_OPEN_RUNS = 6
+# The same for runs of open tokens, which wait for larger tiles.
+_OPEN_RUNS_A_CORE, _MOST_OPEN_RUNS = 12, 8
+_OPEN_TILES = {"keys": 16, "stages": 3}
+# When the heads outnumber the cores, so many of `_finish`'s programs share a core, in narrow tiles.
+_FINISHES_A_CORE, _FINISH_WARPS, _FINISH_WIDTH = 3, 4, 32
 # A matrix product needs this many rows.
 _ROWS = tl.constexpr(16)
 _BLOCKS_AT_ONCE = tl.constexpr(32)
@@ -53,7 +56,7 @@ class _Scratch(NamedTuple):
     Attributes:
         mixed, centre_scores: [S, H, D] and [S, KV, blocks, G], for `attend_codes`.
         asking, logits, gates: [S, H, D], and [S, H] twice, for the state's entry.
-        open_contexts, open_masses: [S, KV, runs, G, D] and [S, KV, runs, G], as `store_part` leaves them.
+        open_contexts, open_masses: [S, KV, runs, G, D] and [S, KV, runs, G].
         kept_contexts, kept_masses: [S, runs, G, D] and [S, runs, G], one head's runs after another's.
     """
 
@@ -77,31 +80,25 @@ def _run_bounds(run: tl.tensor, runs: tl.tensor, total: tl.tensor, TILE: tl.cons
 
 
 @triton.jit
-def _attend_to_window(
-    part: tl.tensor, runs: tl.tensor, tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple,
+def _attend_to_open(
+    tokens: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple, shape: tl.constexpr
+) -> None:
+    head, run, runs, number = tl.program_id(0), tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    sequence = find_sequence(sequences, number)
+    first, end = _run_bounds(run, runs, open_count(sequence[1], shape), shape.keys)
+    result = ((number.to(tl.int64) * shape.heads + head) * runs + run) * shape.groups
+    contexts, masses = scratch.open_contexts + result * shape.size, scratch.open_masses + result
+    attend_window(contexts, masses, first, end, tokens, memory, sequence, head, shape)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _ask_states(
+    tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple, count: tl.tensor,
     shape: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence = find_sequence(sequences, part // runs // shape.heads)
-    _, index, _, token = sequence
-    head, group = part // runs % shape.heads, tl.arange(0, shape.group_rows)
-    queries = tokens.query + ((token * shape.heads + head) * shape.groups + group) * shape.size
-    query = load_rows(queries, tl.arange(0, shape.channels), group < shape.groups, shape)
-    first, end = _run_bounds(part % runs, runs, open_count(index, shape), shape.keys)
-    softmax, closed = empty_softmax(shape.group_rows, shape), closed_blocks(index, shape)
-    softmax = attend_open(query, index + 0 * group, closed, first, end, softmax, tokens, memory, sequence, head, shape)
-    result = part.to(tl.int64) * shape.groups
-    store_part(softmax, scratch.open_contexts + result * shape.size, scratch.open_masses + result, shape)
-
-
-@triton.jit
-def _ask_states(
-    part: tl.tensor, count: tl.tensor, tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple,
-    scratch: tl.tuple, shape: tl.constexpr,
-) -> None:  # fmt: skip
     """For one query head of several sequences, which share its weights."""
-    heads: tl.constexpr = shape.heads * shape.groups
-    head, number = part % heads, part // heads * _ROWS + tl.arange(0, _ROWS)
-    wanted, result = number < count, number * heads + head
+    head, number = tl.program_id(0), tl.program_id(1) * _ROWS + tl.arange(0, _ROWS)
+    wanted, result = number < count, number * (shape.heads * shape.groups) + head
     _, index, _, token = find_sequence(sequences, tl.minimum(number, count - 1))
     logit, gate = query_gates(tokens, weights, memory, token, wanted, head, closed_blocks(index, shape), shape)
     query = standardised_query(tokens, weights, token, head, tl.arange(0, shape.channels), wanted, shape)
@@ -136,19 +133,6 @@ def _prepare_queries(
         first = (number.to(tl.int64) * shape.heads + head) * capacity * shape.groups + query_head % shape.groups
         cells = scratch.centre_scores + first[:, None] + block[None, :] * shape.groups
         tl.store(cells, scores, wanted[:, None] & (block < closed)[None, :])
-
-
-@triton.jit(do_not_specialize=["count", "open_runs"])
-def _attend_to_open(
-    tokens: tl.tuple, weights: tl.tuple, memory: tl.tuple, sequences: tl.tuple, scratch: tl.tuple, count: tl.tensor,
-    open_runs: tl.tensor, shape: tl.constexpr,
-) -> None:  # fmt: skip
-    """The state's questions need nothing from that, and are too small a job for a launch of their own."""
-    part, state_parts = tl.program_id(0), tl.cdiv(count, _ROWS) * shape.heads * shape.groups
-    if part < state_parts:
-        _ask_states(part, count, tokens, weights, memory, sequences, scratch, shape)
-    else:
-        _attend_to_window(part - state_parts, open_runs, tokens, memory, sequences, scratch, shape)
 
 
 @triton.jit
@@ -301,11 +285,14 @@ def _scratch(memory: Memory, count: int, capacity: int, open_runs: int, kept_par
     )
 
 
+def _sharing(programs: int, warps: int, shape: Shape) -> dict[str, int]:
+    """The largest heads need all of a warp's registers."""
+    return sharing_a_core(programs, warps) if shape.channels <= 128 else {"num_warps": warps}
+
+
 def _run_options(shape: Shape) -> dict[str, int]:
-    """A run of codes takes a single warp, which waits for no other. The largest heads need all its registers."""
-    if shape.bits == 16:
-        return {"num_warps": 4, "num_stages": 2}
-    return {"num_stages": 2} | (sharing_a_core(_RUNS_A_CORE, warps=1) if shape.channels <= 128 else {"num_warps": 1})
+    """A run of codes takes a single warp, which waits for no other."""
+    return {"num_stages": 2} | ({"num_warps": 4} if shape.bits == 16 else _sharing(_RUNS_A_CORE, 1, shape))
 
 
 def step(
@@ -329,7 +316,7 @@ def step(
     shape, capacity, count = shape_of(weights, pools, pages, settings), capacity_of(pools, pages), len(sequences.slots)
     memory, cores = memory_of(weights, pools, pages, settings, shape), hardware(output.device).cores
     heads, entries = shape.heads * shape.groups, sum(settings.counts)
-    open_runs = max(min(cores // (count * shape.heads), _MOST_OPEN_RUNS), 1)
+    open_runs = max(min(_OPEN_RUNS_A_CORE * cores // (count * shape.heads), _MOST_OPEN_RUNS), 1)
     # Each head's share of the runs is rounded up.
     filling = min(_RUNS_A_CORE * cores // count - shape.heads, capacity * entries // _FEWEST_ENTRIES.value)
     kept_runs = max(filling, capacity * entries // _MOST_ENTRIES, 1)
@@ -347,21 +334,33 @@ def step(
     def attend_to_open() -> None:
         if shape.ring > shape.span:
             _keep_token[shape.heads, count](tokens, memory, sequences, shape)
-        _attend_to_open[(triton.cdiv(count, _ROWS.value) * heads + count * shape.heads * open_runs,)](
-            tokens, weights.read, *common, count, open_runs, wide, num_stages=min(shape.stages, 2)
+        _attend_to_open[shape.heads, open_runs, count](
+            tokens, *common, shape._replace(**_OPEN_TILES), **_sharing(_OPEN_RUNS_A_CORE, 1, shape)
+        )
+
+    def ask_states() -> None:
+        _ask_states[heads, triton.cdiv(count, _ROWS.value)](tokens, weights.read, *common, count, wide, num_stages=1)
+
+    def finish() -> None:
+        # More warps shorten one program's wait, but fewer programs then fit on a core.
+        tiles, options = wide, {"num_warps": 8}
+        if count * shape.heads > cores:
+            tiles = shape._replace(width=min(shape.width, _FINISH_WIDTH), keys=min(shape.keys, 16))
+            options = _sharing(_FINISHES_A_CORE, _FINISH_WARPS, shape)
+        _finish[shape.heads, count](
+            tokens, weights.read, *common, output, open_runs, kept_runs, kept_parts, tiles, num_stages=2, **options
         )
 
     with torch.cuda.device_of(output):
         await_closing = branch(ready, "closing", close_blocks)
-        await_open = branch(fork_point(output), "window", attend_to_open)
+        has_token = fork_point(output)
+        await_questions = branch(has_token, "questions", ask_states)
+        await_open = branch(has_token, "window", attend_to_open)
         await_closing()
         if shape.bits < 16:
             grid = triton.cdiv(heads, _ROWS.value), triton.cdiv(capacity, _BLOCKS_AT_ONCE.value) + 1, count
             _prepare_queries[grid](tokens, *common, capacity, wide, num_stages=1)
         _attend_to_kept[kept_parts, count](tokens, *common, capacity, kept_runs, shape, **_run_options(shape))
         await_open()
-        # More warps shorten one program's wait, but fewer programs then fit on a core.
-        warps = 8 if count * shape.heads <= cores else 4
-        _finish[shape.heads, count](
-            tokens, weights.read, *common, output, open_runs, kept_runs, kept_parts, wide, num_warps=warps, num_stages=2
-        )
+        await_questions()
+        finish()

@@ -46,6 +46,12 @@ def head_entries(memory: tl.tuple, head: tl.tensor, shape: tl.constexpr) -> tupl
     return first, tl.load(memory.firsts + head + 1) - first, tl.load(memory.firsts + shape.heads)
 
 
+@triton.constexpr_function
+def _row_alignment(size: int) -> int:
+    """In bytes, of rows of `size` numbers in half precision or more."""
+    return math.gcd(2 * size, 16)
+
+
 @triton.jit
 def token_rows(
     tokens: tl.tuple, memory: tl.tuple, sequence: tl.tuple, index: tl.tensor, head: tl.tensor, shape: tl.constexpr
@@ -56,10 +62,12 @@ def token_rows(
     new_entry = (new * shape.heads + head) * shape.size
     old_entry, old_rotations = window_rows(memory, slot, window_places(index, shape), head, shape)
     is_new = index >= seen
+    # The compiler forgets a pointer's alignment when it is one of two, and would then load each channel by itself.
+    alignment: tl.constexpr = _row_alignment(shape.size)
     return (
-        tl.where(is_new, tokens.key + new_entry, old_entry),
-        tl.where(is_new, tokens.value + new_entry, old_entry + shape.size),
-        tl.where(is_new, tokens.rotations + new * (shape.size // 2 * 2), old_rotations),
+        tl.multiple_of(tl.where(is_new, tokens.key + new_entry, old_entry), alignment),
+        tl.multiple_of(tl.where(is_new, tokens.value + new_entry, old_entry + shape.size), alignment),
+        tl.multiple_of(tl.where(is_new, tokens.rotations + new * (shape.size // 2 * 2), old_rotations), alignment),
     )
 
 
