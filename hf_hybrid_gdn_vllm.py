@@ -37,11 +37,13 @@ def register() -> None:
 
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:
+            from hf_hybrid_gdn.serve.vllm.caches import match_prefixes_finely
             from hf_hybrid_gdn.serve.vllm.limits import check_options
             from hf_hybrid_gdn.serve.vllm.teacher import check_teacher
 
             check_options(vllm_config)
             check_teacher(vllm_config)
+            match_prefixes_finely(vllm_config)
 
     # Importing the package registers the real class, in place of this one.
     if "hf_hybrid_gdn" not in sys.modules:

@@ -41,3 +41,9 @@ def test_every_page_fits_in_a_block_and_a_prefix_can_end_on_all_of_them(shares_b
         pages = [needs.open_bytes, closed_bytes * len(range(0, plan.tokens, block))]
         pages += [kind.token_bytes * plan.attention_tokens for kind in attention]
         assert max(pages) <= plan.block_bytes and plan.tokens % plan.attention_tokens == 0 and plan.tokens >= 128
+
+
+def test_a_real_students_open_pages_make_few_groups():
+    needs = Needs(2**16, 36, 2_212_000, 1_254_000, 128, [], shares_blocks=True)  # Qwen3-8B's
+    plan = choose_plan(needs)
+    assert 36 * needs.open_bytes <= 4 * plan.block_bytes

@@ -37,7 +37,8 @@ def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_
         results = llm.generate(requests, [greedy(count) for count in (5, 30, 12, 3, 8, 9)])
         (again,) = llm.generate({"prompt_token_ids": [*requests[0]["prompt_token_ids"], 7, 8]}, greedy(9))
         assert llm.apply_model(lambda model: model.num_moe_layers) == [4 * (family == "mixtral")]
-    assert again.num_cached_tokens > 0
+    # Only beside sliding layers must a prefix end with a page.
+    assert again.num_cached_tokens > 0 if family == "gemma2" else again.num_cached_tokens == 320
     assert worst_error(student, [*results, again]) < TOLERANCE
 
 

@@ -22,7 +22,7 @@ from ...model.layers.gated_delta_net import GatedDeltaNet
 from ...model.ops.token_wise.paging import ALIGNMENT, PageFormat
 from ...model.ops.token_wise.settings import Settings
 from .batch import BatchBackend, TableBackend
-from .page_plan import Attention, Needs, PagePlan, choose_plan, group_count
+from .page_plan import STEP, Attention, Needs, PagePlan, choose_plan, group_count
 from .sharding import Shard, balanced_shards
 
 # Pages are fitted to sequences of this length. `--max-model-len` would not do, since vLLM may change it afterwards.
@@ -83,6 +83,15 @@ def page_plan(vllm_config: VllmConfig) -> PagePlan:
         shares_blocks=not (attention and current_platform.is_cpu()),
     )
     return choose_plan(needs)
+
+
+def match_prefixes_finely(vllm_config: VllmConfig) -> None:
+    """A page stands for thousands of tokens, so most prompts would never find a whole one in the cache."""
+    cache, config = vllm_config.cache_config, vllm_config.model_config.hf_config
+    # With these, vLLM matches only whole pages.
+    needs_whole_pages = SLIDING in config.layer_types or vllm_config.speculative_config or cache.kv_offloading_size
+    if cache.enable_prefix_caching and cache.prefix_match_unit is None and not needs_whole_pages:
+        cache.prefix_match_unit = STEP
 
 
 def cache_groups(vllm_config: VllmConfig, configs: dict[str, KVCacheLayerConfig]) -> list[KVCacheGroup]:

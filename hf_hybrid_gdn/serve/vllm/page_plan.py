@@ -14,12 +14,16 @@ from typing import NamedTuple
 
 # Each group costs the scheduler time in every step.
 _MOST_GROUPS = 20
+# A group of open caches costs it most: with 18, it took three times as long as the GPU. Each is charged this share of
+# a sequence's memory.
+_OPEN_GROUP_COST = 0.005
 # vLLM takes its own default, which is at most this, if a model asks for less.
 FEWEST_TOKENS = 128
 _MOST_TOKENS, _MOST_ATTENTION_TOKENS = 8192, 2048
 # Every attention back end takes blocks that are multiples of this.
-_STEP = 32
-# Smaller blocks make for longer prefix hits, which is worth this share of the memory.
+STEP = 32
+# Beside sliding attention, prefixes are matched in whole pages. Smaller ones make for longer hits, which
+# is worth this share of the memory.
 _ALLOWANCE = 0.01
 
 
@@ -72,7 +76,7 @@ def _full_blocks(needs: Needs, attention_tokens: int) -> set[int]:
 
 
 def _plans(needs: Needs) -> Iterator[PagePlan]:
-    for attention_tokens in range(_STEP, _MOST_ATTENTION_TOKENS + 1, _STEP) if needs.attention else [_STEP]:
+    for attention_tokens in range(STEP, _MOST_ATTENTION_TOKENS + 1, STEP) if needs.attention else [STEP]:
         # A prefix hit must end on a block of every cache.
         fewest = attention_tokens * math.ceil(FEWEST_TOKENS / attention_tokens)
         for full in _full_blocks(needs, attention_tokens):
@@ -85,8 +89,9 @@ def _plans(needs: Needs) -> Iterator[PagePlan]:
 
 
 def _cost(needs: Needs, plan: PagePlan) -> tuple[int, float]:
-    """The count of groups beyond the most, and the bytes of a sequence, which leaves half of its last block empty."""
+    """The count of groups beyond the most, and the charged bytes of a sequence. Half of its last block is empty."""
     groups = group_count(needs.open_layers, needs.open_bytes, plan.block_bytes, needs.shares_blocks)
+    charge = 1 + _OPEN_GROUP_COST * groups
     blocks = groups + (needs.length / plan.tokens + 0.5 if needs.closed_bytes else 0)
     for kind in needs.attention:
         count = group_count(
@@ -96,11 +101,12 @@ def _cost(needs: Needs, plan: PagePlan) -> tuple[int, float]:
         spare = 1 if kind.tokens < needs.length else 0.5
         blocks += count * (min(kind.tokens, needs.length) / plan.attention_tokens + spare)
         groups += count
-    return max(groups - _MOST_GROUPS, 0), blocks * plan.block_bytes
+    return max(groups - _MOST_GROUPS, 0), charge * blocks * plan.block_bytes
 
 
 def choose_plan(needs: Needs) -> PagePlan:
     costs = {plan: _cost(needs, plan) for plan in _plans(needs)}
     excess, least = min(costs.values())
-    affordable = [plan for plan, cost in costs.items() if cost <= (excess, (1 + _ALLOWANCE) * least)]
+    most = least * (1 + _ALLOWANCE) if needs.attention else least
+    affordable = [plan for plan, cost in costs.items() if cost <= (excess, most)]
     return min(affordable, key=lambda plan: (plan.tokens, costs[plan], plan))
