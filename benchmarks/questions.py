@@ -18,6 +18,13 @@ from hf_hybrid_gdn import evaluate
 
 SHIPS = ("Albatross", "Bounty", "Corsair", "Dolphin", "Endeavour", "Falcon", "Galatea", "Heron", "Intrepid", "Juno")
 TASKS = ("copy", "turns")
+# The last spoils the student's weights.
+ARMS = {
+    "exact": {"keep_tokens": 1, "cache_bits": 16},
+    "usual": {"keep_tokens": 1 / 4},
+    "small": {"keep_tokens": 1 / 16},
+    "shuffled": {"keep_tokens": 1 / 16},
+}
 
 
 def question_rows(text, tokenizer, documents, length):
@@ -48,6 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("student")
     parser.add_argument("text", type=Path)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
     parser.add_argument("--documents", type=int, default=20)
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--trials", type=int, default=30)
@@ -62,16 +70,11 @@ def main():
     usual = {"questions": rows, "max_loss": 0.05, "tasks": TASKS, "trials": arguments.trials, "lengths": [1024]}
     usual |= {"chats": 0, "tokens": 512, "by_position": False, "answer_tokens": 32}
 
-    arms = {
-        "exact": {"keep_tokens": 1, "cache_bits": 16},
-        "student": {"keep_tokens": "1/4,1/16"},
-        "shuffled": {"keep_tokens": 1 / 16},
-    }
-    for arm, budget in arms.items():
+    for arm in filter(arguments.arms.__contains__, ARMS):
         if arm == "shuffled":
             shuffle_gates(student)
         start = time.perf_counter()
-        result = evaluate(student, teacher, **usual, **budget)
+        result = evaluate(student, teacher, **usual, **ARMS[arm])
         shared = {"arm": arm, "device": device, "length": arguments.length, "passed": result.gate.passed}
         shared["seconds"] = round(time.perf_counter() - start)
         for each in result.budgets:
