@@ -45,7 +45,7 @@ WORKLOADS = {
     "mixed lengths": (0.25, 0, 1 / 64, 0.9),
 }
 # For each length, the most sequences. Long ones are as many as fit.
-LENGTHS = {"1024": 96, "2048": 96, "8192": 256, "32768": 256}
+LENGTHS = {"1024": 96, "2048": 96, "8192": 256, "32768": 128}
 # Room for the timed steps, and for the first sequences to go on answering while the last prompts are read.
 SHORT_ANSWER, LONG_ANSWER = 384, 1280
 # Every sequence of a student closes one block in so many.
@@ -130,7 +130,7 @@ def decoding_rate(address):
 def answering_together(address, folder, workload):
     length, rng, before = int(workload), random.Random(workload), metrics(address)
     answer = LONG_ANSWER if length > 2048 else SHORT_ANSWER
-    prompts = [rng.choices(range(256), k=length - answer) for _ in range(LENGTHS[workload])]
+    prompts = [rng.choices(range(100), k=length - answer) for _ in range(LENGTHS[workload])]
     body = {"model": folder, "prompt": prompts, "max_tokens": answer, "temperature": 0, "ignore_eos": True}
     # The answer is never read. Hanging up ends the sequences.
     with contextlib.closing(HTTPConnection(address.removeprefix("http://"))) as connection:
