@@ -40,11 +40,10 @@ from .window import attend_window
 # A core holds this many runs of entries at once. They are split until all the cores are full, within these lengths.
 _RUNS_A_CORE = 16
 _FEWEST_ENTRIES, _MOST_ENTRIES = tl.constexpr(128), 1024
-# The same for runs of open tokens, which wait for larger tiles.
-_OPEN_RUNS_A_CORE, _MOST_OPEN_RUNS = 12, 8
-_OPEN_TILES = {"keys": 16, "stages": 3}
+_MOST_OPEN_RUNS = 8
+_OPEN_TILES = {"keys": 16, "stages": 2}
 # When the heads outnumber the cores, so many of `_finish`'s programs share a core, in narrow tiles.
-_FINISHES_A_CORE, _FINISH_WARPS, _FINISH_WIDTH = 3, 4, 32
+_FINISHES_A_CORE, _FINISH_WARPS, _FINISH_WIDTH = 4, 4, 32
 # A matrix product needs this many rows.
 _ROWS = tl.constexpr(16)
 _BLOCKS_AT_ONCE = tl.constexpr(32)
@@ -316,7 +315,7 @@ def step(
     shape, capacity, count = shape_of(weights, pools, pages, settings), capacity_of(pools, pages), len(sequences.slots)
     memory, cores = memory_of(weights, pools, pages, settings, shape), hardware(output.device).cores
     heads, entries = shape.heads * shape.groups, sum(settings.counts)
-    open_runs = max(min(_OPEN_RUNS_A_CORE * cores // (count * shape.heads), _MOST_OPEN_RUNS), 1)
+    open_runs = max(min(_RUNS_A_CORE * cores // (count * shape.heads), _MOST_OPEN_RUNS), 1)
     # Each head's share of the runs is rounded up.
     filling = min(_RUNS_A_CORE * cores // count - shape.heads, capacity * entries // _FEWEST_ENTRIES.value)
     kept_runs = max(filling, capacity * entries // _MOST_ENTRIES, 1)
@@ -335,7 +334,7 @@ def step(
         if shape.ring > shape.span:
             _keep_token[shape.heads, count](tokens, memory, sequences, shape)
         _attend_to_open[shape.heads, open_runs, count](
-            tokens, *common, shape._replace(**_OPEN_TILES), **_sharing(_OPEN_RUNS_A_CORE, 1, shape)
+            tokens, *common, shape._replace(**_OPEN_TILES), **_sharing(_RUNS_A_CORE, 1, shape)
         )
 
     def ask_states() -> None:

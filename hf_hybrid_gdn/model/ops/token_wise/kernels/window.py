@@ -27,7 +27,7 @@ def attend_window(
     skipped = tl.maximum(closed_blocks(index, shape) * shape.block - shape.sinks, 0)
     peak, total = tl.full(group.shape, LOWEST, tl.float32), tl.zeros(cells.shape, tl.float32)
     # It is summed over its rows only at the end.
-    mass = tl.zeros([shape.keys, shape.columns], tl.float32)
+    mass = tl.full([shape.keys, shape.columns], 0, tl.float32)
     for start in tl.range(first, end, shape.keys, num_stages=shape.stages):
         number = start + tl.arange(0, shape.keys)
         wanted, key_index = number < end, tl.where(number < shape.sinks, number, number + skipped)
