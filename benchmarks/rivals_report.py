@@ -13,6 +13,7 @@ from rows import read_rows
 # Each method's label and marker. The teacher is the yardstick and has no point.
 METHODS = {
     "student": ("student", "*"),
+    "student_one_in_2": ("student at keep_tokens=1/2", "*"),
     "student_one_in_8": ("student at keep_tokens=1/8", "*"),
     "fp8": ("fp8 cache", "P"),
     "quanto_4bit_by_channel": ("Transformers' 4-bit cache", "^"),

@@ -124,10 +124,10 @@ def rivals():
     for name, row in sorted(found.items(), key=lambda each: each[1]["kl"]):
         counts = {task: outcomes.count("1") for task, outcomes in row["recall"].items()}
         label = "teacher" if name == "teacher" else METHODS[name][0]
-        lines[label] = row | counts | {"share": row["cache_bytes"] / whole, "on": row["device"].removeprefix("NVIDIA ")}
+        lines[label] = row | counts | {"share": row["cache_bytes"] / whole}
     recall = [("key", "passkey", "d"), *((TASKS[task], task, "d") for task in ("multikey", "records"))]
-    columns = [("cache", "share", ".0%"), ("KL", "kl", ".3f"), ("PPL", "perplexity", ".1f"), *recall]
-    return table(lines, [*columns, ("run on", "on", "")])
+    columns = [("cache", "share", ".1%"), ("KL", "kl", ".4f"), ("PPL", "perplexity", ".1f"), *recall]
+    return table(lines, columns)
 
 
 def compared(file, baseline, cases):
@@ -158,6 +158,74 @@ def speed_cpu():
     cases = [("prompt of 8K, s", {"part": "prefill"}, "seconds")]
     cases += [(f"a token at {n // 1024}K, ms", {"part": "decode", "length": n}, "ms") for n in (2048, 8192)]
     return compared("speed_cpu", "teacher", cases)
+
+
+def served(workload):
+    """The rows of that workload, by the kind of cache."""
+    found = {}
+    for row in rows("serving", workload=workload):
+        options = dict(zip(row["options"][::2], row["options"][1::2], strict=True))
+        found["student" if row["model"] == "tokens" else options.get("--kv-cache-dtype", "bf16")] = row
+    return found
+
+
+def vllm_decoding():
+    lines = []
+    for length in (32768, 8192, 2048, 1024):
+        found = served(str(length))
+        rates = {name: row["tokens_per_second"] for name, row in found.items()}
+        cells = [
+            f"{rates[name]:,} ({found[name]['sequences']})" if name in found else ""
+            for name in ("bf16", "fp8", "int4_per_token_head", "student")
+        ]
+        lines.append([f"{length // 1024}K", *cells, *(f"{rates['student'] / rates[x]:.2f}" for x in ("bf16", "fp8"))])
+    return markdown(["", "bf16 cache", "fp8 cache", "4-bit cache", "student", "times bf16", "times fp8"], lines)
+
+
+def vllm_requests():
+    lines = []
+    for workload in ("long prompts", "shared prefix", "mixed lengths"):
+        found = [served(workload)[name] for name in ("bf16", "fp8", "student")]
+        cells = [f"{row['median_ttft_ms'] / 1e3:.1f} s; {row['total_token_throughput']:,.0f}" for row in found]
+        lines.append([workload, *cells])
+    return markdown(["", "bf16 cache", "fp8 cache", "student"], lines)
+
+
+def vllm_agreement():
+    features = {
+        "kv_offloading_size": "an offloaded prefix",
+        "enable_lora": "a random LoRA adapter",
+        "quantization": "fp8 weights",
+        "tensor_parallel_size": "three tensor-parallel ranks, on a CPU",
+    }
+    lines = {}
+    for row in rows("agreement"):
+        label = next((label for option, label in features.items() if option in row["options"]), "the defaults")
+        if drafting := row["options"].get("speculative_config"):
+            label = {"ngram": "drafts from n-grams", "draft_model": "drafts from a model"}[drafting["method"]]
+        label += ", for the teacher" * (row["model_type"] != "hybrid_gdn")
+        lines[label] = row | {"same": f"{row['same_tokens']} of {row['tokens']}"}
+    columns = [("same token", "same", ""), ("mean error", "mean_error", ".4f"), ("largest", "worst_error", ".3f")]
+    return table(lines, columns)
+
+
+def questions():
+    arms = {"exact": "`keep_tokens=1, cache_bits=16`", "usual": "the default", "small": "`keep_tokens=1/16`"}
+    arms["shuffled"] = "the same, with shuffled gates"
+    exact = figures("questions", arm="exact")
+    lines = [
+        ["teacher", f"{exact['questions']['teacher']:.1%}", "", "", *(str(exact[x][0]) for x in ("copy", "turns")), ""]
+    ]
+    for arm, label in arms.items():
+        row = figures("questions", arm=arm)
+        marks, (low, high) = row["questions"], row["questions"]["difference_interval"]
+        cells = [
+            f"{marks['student']:.1%}",
+            f"{100 * low:+.0f} to {100 * high:+.0f}",
+            f"{marks['lost']}; {marks['gained']}",
+        ]
+        lines.append([label, *cells, str(row["copy"][1]), str(row["turns"][1]), "passes" if row["passed"] else "fails"])
+    return markdown(["", "right", "difference, points", "lost; gained", "copy", "turns", "`max_loss=5%`"], lines)
 
 
 def pure():

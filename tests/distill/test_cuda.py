@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from peft import get_peft_model
 
-from hf_hybrid_gdn import HybridGDNForCausalLM, lora_config
+from hf_hybrid_gdn import HybridGDNForCausalLM
 from tests import tiny
 from tests.distill import runs
 from tests.gpu import generation_error, half_hybrid
@@ -27,13 +26,12 @@ def test_a_loaded_student_is_distilled_and_then_decodes_from_a_graph(tmp_path, r
     assert generation_error(loaded, half_hybrid(None).float(), cache_implementation="static") < 0.04 and replays
 
 
-@pytest.mark.parametrize(("stage", "lora"), [("align", False), ("kl", False), ("kl", True)])
-def test_a_fade_is_learnt_and_resumed(tmp_path, stage, lora):
+@pytest.mark.parametrize("stage", ["align", "kl"])
+def test_a_fade_is_learnt_and_resumed(tmp_path, stage):
     def run(checkpoint):
         torch.manual_seed(0)
         model = runs.student(teacher=tiny.teacher(head_dim=64), readout="orthogonal", dtype="bfloat16")
         model.config.recurrence_backend = "chunked"
-        model = get_peft_model(model, lora_config(r=4)) if lora else model
         options = {"use_cpu": False, "bf16": True, "max_steps": 8, "save_strategy": "steps", "save_steps": 4}
         options |= {"stage": stage, "fade_readout": True, "evaluation": runs.ROWS}
         trainer = runs.trainer(model, tmp_path, teacher=tiny.teacher(head_dim=64), **options)

@@ -17,6 +17,11 @@ from tests.gpu import distance
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def however_full_the_card_is(monkeypatch):
+    monkeypatch.setattr(prompts, "_FREE_SHARE", 0)
+
+
 @pytest.fixture
 def replayed(monkeypatch):
     """Counts the prompts that came from a graph."""
