@@ -80,8 +80,10 @@ class EndToEnd:
             mixer = stand_ins.get(block.index)
             if self.recompute and stand_ins:
                 # A streamed matrix leaves the device only once its layer's call has run to the end.
-                options = {"preserve_rng_state": False, "early_stop": not self.teacher.homes}
-                hidden_states = checkpoint(block, hidden_states, mixer, use_reentrant=False, **options)
+                early_stop = not self.teacher.homes
+                hidden_states = checkpoint(
+                    block, hidden_states, mixer, use_reentrant=False, preserve_rng_state=False, early_stop=early_stop
+                )
             else:
                 hidden_states = block(hidden_states, mixer)
         return hidden_states

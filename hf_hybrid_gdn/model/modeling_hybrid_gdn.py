@@ -1,26 +1,20 @@
 """The teacher's own decoder, with Gated DeltaNet in place of attention where `config.layer_types` says so."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 from transformers import (
     MODEL_MAPPING,
     Cache,
     DynamicCache,
-    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    ProcessorMixin,
 )
 from transformers import initialization as init
-from transformers.integrations.peft import maybe_load_adapters
 from transformers.modeling_layers import GenericForSequenceClassification, GenericForTokenClassification
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -31,14 +25,11 @@ from transformers.utils.generic import merge_with_config_defaults
 from .cache.layer_types import LINEAR
 from .cache.memory import fit_cache, note_call
 from .cache.sizes import attention_bytes, recurrent_bytes
-from .checkpoint.atomic import staged
-from .checkpoint.caches import load_cache, save_cache
-from .checkpoint.companions import Companions, load_companions, save_companions
-from .checkpoint.files import ACCESS_OPTIONS, HUB_OPTIONS, REPORT_NAME, Report, optional_file
 from .checkpoint.format_2.headwise import HeadwiseMemory
 from .checkpoint.format_2.window import WindowedGatedDeltaNet
-from .checkpoint.memory_only import MEMORY_NAME, check_memory_only, on_top_of_teacher, save_memory, saves_memory_alone
+from .checkpoint.loading import LoadingMixin
 from .checkpoint.package import package_module
+from .checkpoint.sharing import SharingMixin
 from .configuration_hybrid_gdn import HybridGDNConfig
 from .cuda_graphs.generation import GraphGenerationMixin
 from .layers.adoption import Adopter, family_of
@@ -51,7 +42,6 @@ from .wrapper.masks import Masks, flash_boundaries, positions_after_pads, prepar
 from .wrapper.norms import use_fast_norms
 from .wrapper.vision import VISION_PREFIX, Vision, has_media, holds_media
 
-_PUSH_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
 _OUTPUT_OPTIONS = ("output_hidden_states", "output_attentions")
 
 
@@ -73,7 +63,7 @@ def mixer_class(config: HybridGDNConfig) -> type[Mixer]:
     return GatedDeltaNet if config.window is None else WindowedGatedDeltaNet
 
 
-class HybridGDNPreTrainedModel(PreTrainedModel):
+class HybridGDNPreTrainedModel(LoadingMixin, PreTrainedModel):
     config: HybridGDNConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
@@ -107,56 +97,6 @@ class HybridGDNPreTrainedModel(PreTrainedModel):
     def last_backend(self) -> str | None:
         """The implementation of the recurrence that ran the latest call: "triton", "fla", "chunked" or "reference"."""
         return next((module.last_backend for module in self.modules() if isinstance(module, Mixer)), None)
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: Any) -> Any:
-        """As in Transformers. A folder that was saved with `memory_only` is loaded on top of its recorded teacher."""
-        # Kernels from the Hub would displace this model's own, and cannot be fetched offline.
-        kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-        loaded = cls._load(pretrained_model_name_or_path, *args, **kwargs)
-        # On some CPUs bitsandbytes repacks 4-bit weights as they run, and `state_dict` then scrambles their scales.
-        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
-        return loaded
-
-    @classmethod
-    def _load(cls, pretrained_model_name_or_path: str | os.PathLike, *args: object, **kwargs: Any) -> Any:
-        hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
-        adapter, student, adapter_options = maybe_load_adapters(
-            pretrained_model_name_or_path, hub, **kwargs.get("adapter_kwargs") or {}
-        )
-        memory_file = optional_file(student, MEMORY_NAME, hub)
-        if memory_file is None:
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-
-        adapter_name = kwargs.pop("adapter_name", "default")
-        kwargs = {name: value for name, value in kwargs.items() if name not in (*HUB_OPTIONS, "adapter_kwargs")}
-        config = kwargs.pop("config", None)
-        if config is None:
-            config, kwargs = HybridGDNConfig.from_pretrained(student, return_unused_kwargs=True, **hub, **kwargs)
-        access = {name: hub[name] for name in ACCESS_OPTIONS if name in hub}
-        weights = on_top_of_teacher(memory_file, config, access)
-        loaded = super().from_pretrained(None, *args, config=config, state_dict=weights, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        model.name_or_path = model.config.name_or_path = os.fspath(student)
-        if model.can_generate():
-            model.generation_config = GenerationConfig.from_pretrained(student, **hub)
-        if adapter is not None:
-            model.load_adapter(os.fspath(adapter), adapter_name, adapter_kwargs=access | adapter_options)
-        return loaded
-
-    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
-        # Transformers records the model's class as its architecture. No one else has a subclass, be it a user's or the
-        # one that FSDP swaps in.
-        own_class = type(self)
-        if getattr(self, "hf_quantizer", None) is not None:  # what unpacked its tensors at loading has no inverse
-            kwargs.setdefault("save_original_format", False)
-        self.__class__ = next(kind for kind in own_class.__mro__ if kind.__module__ == __name__)
-        try:
-            PreTrainedModel.save_pretrained(self, save_directory, *args, **kwargs)
-        finally:
-            self.__class__ = own_class
 
 
 class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
@@ -261,7 +201,7 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
         )
 
 
-class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
+class HybridGDNForCausalLM(SharingMixin, GraphGenerationMixin, HybridGDNPreTrainedModel):
     """A hybrid language model. Make one with `from_teacher`, and load it as any other.
 
     Attributes:
@@ -282,11 +222,6 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
         self.model = HybridGDNModel(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.vision = None if config.vision_language_config is None else Vision(config)
-        self.conversion_report: Report | None = None
-        self.teacher_tokenizer: PreTrainedTokenizerBase | None = None
-        self.teacher_processor: ProcessorMixin | None = None
-        self._loaded_with: dict[str, object] = {}
-        self._private_companions: Companions | None = None
         self.post_init()
 
     @classmethod
@@ -383,103 +318,6 @@ class HybridGDNForCausalLM(GraphGenerationMixin, HybridGDNPreTrainedModel):
             progress=progress,
         )
         return pipeline.run_conversion(cls, teacher, options)
-
-    @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: object, **kwargs: object) -> Any:
-        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        # Without the token, which would be pickled along with the model.
-        model._loaded_with = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs and name != "token"}
-        if token := kwargs.get("token"):  # so what a later save would need it for is read now
-            model._private_companions = load_companions(model, model._loaded_with | {"token": token})
-        if (path := optional_file(pretrained_model_name_or_path, REPORT_NAME, kwargs)) is not None:
-            try:
-                model.conversion_report = json.loads(Path(path).read_text(encoding="utf-8"))
-            except ValueError as error:
-                raise ValueError(f"{path} is damaged ({error}). Fetch it again, or delete it.") from None
-        return loaded
-
-    def save_report(self, folder: Path) -> None:
-        """Write the report and, where the package is installed, the model card."""
-        if self.conversion_report is not None:
-            with staged(folder / REPORT_NAME) as file:
-                file.write_text(json.dumps(self.conversion_report, indent=1), encoding="utf-8")
-        if (card := package_module("publish.card")) is not None:
-            card.write_card(self, folder)
-
-    def save_pretrained(
-        self,
-        save_directory: str | os.PathLike,
-        is_main_process: bool = True,
-        *args: object,
-        memory_only: bool | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """As in Transformers, with the model's code, the tokenizer, the report and a card.
-
-        With `memory_only`, only the new weights are written. They load on top of the recorded teacher. That is the
-        default where the teacher's quantised weights were unpacked, and have not been changed since.
-        """
-        folder = Path(save_directory)
-        if folder.is_file():
-            raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
-        push = kwargs.pop("push_to_hub", False)
-        destination = {name: kwargs.pop(name) for name in _PUSH_OPTIONS if name in kwargs}
-        # Trainer gives the tensors that it wants to find again.
-        if memory_only is None and "state_dict" not in kwargs:
-            memory_only = saves_memory_alone(self, folder, destination.get("token"))
-        if memory_only:
-            teacher_digest = check_memory_only(self, folder, destination.get("token"))
-            # With no tensors, Transformers writes everything but the weights.
-            kwargs["state_dict"] = {}
-        # Transformers lets a teacher's odd settings pass only until anything changes them, which Trainer does.
-        self.generation_config._original_object_hash = hash(self.generation_config)
-        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
-        if not self.should_save_on_this_rank(is_main_process):
-            return
-        if memory_only:
-            save_memory(self, folder, teacher_digest)
-        else:  # an earlier memory in this folder would be loaded in place of these weights
-            (folder / MEMORY_NAME).unlink(missing_ok=True)
-        hub = self._loaded_with | {"token": destination.get("token")}
-        save_companions(self, folder, lambda: self._private_companions or load_companions(self, hub))
-        self.save_report(folder)
-        if push:
-            repo_id = destination.pop("repo_id", folder.name)
-            self.push_to_hub(
-                repo_id, max_shard_size=kwargs.get("max_shard_size"), memory_only=memory_only, **destination
-            )
-
-    def push_to_hub(
-        self,
-        repo_id: str,
-        *,
-        max_shard_size: int | str | None = None,
-        memory_only: bool | None = None,
-        **options: object,
-    ) -> CommitInfo:
-        """Upload what `save_pretrained` writes, in one commit. The other options are Transformers' own."""
-        max_shard_size = max_shard_size or "50GB"
-        if (hub := package_module("publish.hub")) is not None:
-            return hub.push_model(self, repo_id, max_shard_size, memory_only, **options)
-        if memory_only:
-            raise ImportError("Pushing with `memory_only` needs the hf-hybrid-gdn package: install it first.")
-        return super().push_to_hub(repo_id, max_shard_size=max_shard_size, **options)
-
-    def save_cache(self, cache: Cache, path: str | os.PathLike, overwrite: bool = False) -> None:
-        """Write a cache that this student has filled to a safetensors file.
-
-        Example:
-            >>> student = HybridGDNForCausalLM.from_pretrained("student")
-            >>> student.save_cache(student(torch.tensor([[1, 2, 3]])).cache, "read.safetensors")
-            >>> student.load_cache("read.safetensors").get_seq_length()
-            3
-        """
-        save_cache(self, cache, Path(path), overwrite)
-
-    def load_cache(self, path: str | os.PathLike) -> DynamicCache:
-        """What `save_cache` wrote. Refused if it was filled by another student, or at another budget."""
-        return load_cache(self, Path(path))
 
     def generate(self, *args: object, **kwargs: Any) -> Any:
         """As in Transformers. Prompts with pictures go through the teacher's own class."""

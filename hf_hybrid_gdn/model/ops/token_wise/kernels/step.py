@@ -41,7 +41,7 @@ from .window import attend_window
 _RUNS_A_CORE = 16
 _FEWEST_ENTRIES, _MOST_ENTRIES = tl.constexpr(128), 1024
 _MOST_OPEN_RUNS = 8
-_OPEN_TILES = {"keys": 16, "stages": 2}
+_OPEN_KEYS = 16
 # When the heads outnumber the cores, so many of `_finish`'s programs share a core, in narrow tiles.
 _FINISHES_A_CORE, _FINISH_WARPS, _FINISH_WIDTH = 4, 4, 32
 # A matrix product needs this many rows.
@@ -334,7 +334,7 @@ def step(
         if shape.ring > shape.span:
             _keep_token[shape.heads, count](tokens, memory, sequences, shape)
         _attend_to_open[shape.heads, open_runs, count](
-            tokens, *common, shape._replace(**_OPEN_TILES), **_sharing(_RUNS_A_CORE, 1, shape)
+            tokens, *common, shape._replace(keys=_OPEN_KEYS, stages=2), **_sharing(_RUNS_A_CORE, 1, shape)
         )
 
     def ask_states() -> None:
