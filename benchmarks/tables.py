@@ -51,7 +51,7 @@ def cell(row, path, form):
 
 
 def markdown(header, lines):
-    lines = ["| " + " | ".join(cells) + " |" for cells in (header, *lines)]
+    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (header, *lines)]
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:], ""])
 
 
@@ -213,18 +213,13 @@ def questions():
     arms = {"exact": "`keep_tokens=1, cache_bits=16`", "usual": "the default", "small": "`keep_tokens=1/16`"}
     arms["shuffled"] = "the same, with shuffled gates"
     exact = figures("questions", arm="exact")
-    lines = [
-        ["teacher", f"{exact['questions']['teacher']:.1%}", "", "", *(str(exact[x][0]) for x in ("copy", "turns")), ""]
-    ]
+    lines = [["teacher", f"{exact['questions']['teacher']:.1%}", "", "", exact["copy"][0], exact["turns"][0], ""]]
     for arm, label in arms.items():
         row = figures("questions", arm=arm)
         marks, (low, high) = row["questions"], row["questions"]["difference_interval"]
-        cells = [
-            f"{marks['student']:.1%}",
-            f"{100 * low:+.0f} to {100 * high:+.0f}",
-            f"{marks['lost']}; {marks['gained']}",
-        ]
-        lines.append([label, *cells, str(row["copy"][1]), str(row["turns"][1]), "passes" if row["passed"] else "fails"])
+        difference, changed = f"{100 * low:+.0f} to {100 * high:+.0f}", f"{marks['lost']}; {marks['gained']}"
+        gate = "passes" if row["passed"] else "fails"
+        lines.append([label, f"{marks['student']:.1%}", difference, changed, row["copy"][1], row["turns"][1], gate])
     return markdown(["", "right", "difference, points", "lost; gained", "copy", "turns", "`max_loss=5%`"], lines)
 
 

@@ -13,7 +13,7 @@ import torch
 from accelerate.utils import get_max_memory
 from transformers import PreTrainedModel, ProcessorMixin
 
-from ..data.overlap import store_fingerprints
+from ..data.overlap import fingerprint, store_fingerprints
 from ..data.sources import TextSource
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.checkpoint.companions import find_processor
@@ -141,9 +141,9 @@ def _with_workspace(job: Job, method: Method, folder: str | os.PathLike, given: 
     return dataclasses.replace(job, workspace=Workspace(Path(folder) / name))
 
 
-def _text_report(text: Calibration, given: bool) -> Report:
+def _text_report(text: Calibration, given: Calibration | None) -> Report:
     return {
-        "source": "given" if given else "teacher",
+        "source": "teacher" if given is None else "both" if given.is_scant else "given",
         "tokens": text.ids[text.held_out :].numel(),
         "held_out_tokens": text.ids[: text.held_out].numel(),
         "sequence_length": text.length,
@@ -230,12 +230,14 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
             if options.workspace is not None:
                 job = _with_workspace(job, method, options.workspace, given)
             text = given
-            if text is None:
+            if text is None or text.is_scant:
                 with watch.stage("sampling"):
-                    text = sample_stage(job, method)
-            report["calibration"] = _text_report(text, given is not None)
+                    written = sample_stage(job, method)
+                text = written if text is None else written.with_rows(text.ids)
+            report["calibration"] = _text_report(text, given)
             if given is not None:
-                report["calibration"] |= ranks.broadcast(store_fingerprints(given.ids) if ranks.rank == 0 else None)
+                entry = store_fingerprints(fingerprint(given.ids)) if ranks.rank == 0 else None
+                report["calibration"] |= ranks.broadcast(entry)
             if processor is not None:
                 with watch.stage("sampling"):
                     text, report["calibration"]["picture_tokens"] = picture_stage(job, text, processor)

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..convert.methods import method_of
+from ..data.overlap import RunFingerprints
 from ..data.packing import Collator
 from ..data.sources import check_source
 from ..model import HybridGDNConfig
@@ -118,6 +119,7 @@ class HybridDistillationTrainer(Trainer):
         if self.sequence_length > context:
             raise ValueError(f"The student's context is {context:,} tokens. Keep `sequence_length` within it.")
         self._source = train_dataset
+        self._fingerprints = RunFingerprints(Path(args.output_dir))
 
         collator, rows = Collator(student.config.vocab_size, data_collator), self._training_rows(train_dataset)
         super().__init__(model, args, collator, rows, self._scored_rows(eval_dataset), self.processing_class, **options)
@@ -188,6 +190,8 @@ class HybridDistillationTrainer(Trainer):
                 raise ValueError(f"{folder} holds no whole checkpoint. Leave out resume_from_checkpoint to start anew.")
         if resume_from_checkpoint:
             self._rates = checkpoints.load_run(Path(resume_from_checkpoint), self._rates, self._inputs)
+        elif self._source is not None and self.is_local_process_zero():
+            self._fingerprints.clear()
         if isinstance(rows := self.train_dataset, data.RowStream) and rows.teacher_share and rows.written is None:
             rows.written = teacher_text(self.teacher, rows, self.args, Ranks(self.args.world_size > 1), self._method)
         self._check_can_learn()
@@ -202,6 +206,8 @@ class HybridDistillationTrainer(Trainer):
                 self._weights.release()
             self._weights = None
         run = {"stage": self.args.stage, "steps": self.state.global_step, "tokens": self.state.num_input_tokens_seen}
+        if self._source is not None and self.is_world_process_zero():
+            run |= self._fingerprints.store()
         report = self.student.conversion_report or {}
         runs = [*report.get("distillation", []), run]
         self.student.conversion_report = report | {"distillation": runs, "weights": weights_mark(self.student)}
@@ -289,6 +295,8 @@ class HybridDistillationTrainer(Trainer):
         """The loss per scored token, counted over all of the step's batches on all devices."""
         args = self.args
         inputs = inputs if "labels" in inputs else Collator(self.student.config.vocab_size, dict)(inputs)
+        if model.training and self._source is not None:
+            self._fingerprints.add(inputs["input_ids"])
         if isinstance(self.accelerator.unwrap_model(model, keep_torch_compile=False), Objective):
             sums = model(loss_on=inputs)
         else:

@@ -76,16 +76,16 @@ def _text_windows(
 
 
 def _held_out(model: PreTrainedModel, rows: Tensor) -> tuple[Tensor, int]:
-    """The rows that the model was not calibrated on, and how many others there were."""
+    """The rows that the model was not trained on, and how many others there were."""
     report = getattr(model, "conversion_report", None) or {}
-    seen = overlaps(rows, stored_fingerprints(report.get("calibration", {})))
+    seen = overlaps(rows, stored_fingerprints(report))
     if seen.all() or seen.float().mean() > 0.25:
         raise ValueError(
-            f"The model was calibrated on this text: {int(seen.sum())} of its {len(rows)} windows overlap. "
-            "Evaluate on other text."
+            f"The model was calibrated on this text, or distilled on it: {int(seen.sum())} of its {len(rows)} windows "
+            "overlap. Evaluate on other text."
         )
     if seen.any():
-        warnings.warn(f"Left out {int(seen.sum())} windows of text that the model was calibrated on.", stacklevel=3)
+        warnings.warn(f"Left out {int(seen.sum())} windows of text that the model was trained on.", stacklevel=3)
     return rows[~seen], int(seen.sum())
 
 

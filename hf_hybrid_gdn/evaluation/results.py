@@ -84,7 +84,7 @@ class Evaluation:
         kl: KL(teacher || model), in nats per token.
         agreement: The share of positions at which both rank the same token first.
         tokens: How many tokens the perplexity is over.
-        overlapping_windows: How many windows of the text were left out because the model was calibrated on them.
+        overlapping_windows: How many windows of the text were left out because the model was trained on them.
         chat: The figures on chats, unless they were skipped.
         questions: The figures on the user's questions, if any were given.
         keep_tokens: The budget of a token-wise student, as it was scored.

@@ -19,6 +19,12 @@ from ..utils.markdown import code, table, text
 
 _DEFAULTS = {"init": "taylor", "selection": "kl", "window": None, "seed": 0, "readout": "plain"}
 
+_SOURCES = {
+    "teacher": "written by the teacher",
+    "given": "of text that its maker chose",
+    "both": "written by the teacher, around a short text that its maker chose",
+}
+
 
 def teacher_id(report: Report) -> str | None:
     name = report.get("teacher", {}).get("id")
@@ -72,7 +78,7 @@ def _command(config: HybridGDNConfig, report: Report) -> str:
     options = method_of(config).options_to_repeat(config, report) | {
         k: v for k, v in chosen.items() if v != _DEFAULTS[k]
     }
-    options |= {"calibration": "YOUR_TEXT"} if report.get("calibration", {}).get("source") == "given" else {}
+    options |= {"calibration": "YOUR_TEXT"} if report.get("calibration", {}).get("source") in ("given", "both") else {}
     options |= {"revision": commit} if (commit := report.get("teacher", {}).get("commit")) else {}
     teacher = teacher_id(report) or "TEACHER"
     usual = dataclasses.asdict(Recipe())
@@ -91,7 +97,7 @@ def _command(config: HybridGDNConfig, report: Report) -> str:
 def making(config: HybridGDNConfig, report: Report, plots: dict[str, str]) -> str:
     parts = [_command(config, report)]
     if calibration := report.get("calibration"):
-        source = "written by the teacher" if calibration["source"] == "teacher" else "of text that its maker chose"
+        source = _SOURCES[calibration["source"]]
         parts.append(text(f"It was calibrated on {calibration['tokens']:,} tokens {source}, on {report['device']}."))
     if (polish := report.get("polish", {})).get("reverted"):
         parts.append(f"The polish did not lower the held-out KL of {polish['kl_before']:.3f}, and was undone.")

@@ -182,7 +182,7 @@ def test_a_killed_distillation_goes_on_to_the_same_student(teacher_folder, tmp_p
     assert "Going on from" in run(*command).stderr and not list(tmp_path.glob(".*"))
     resumed, whole = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("out", "whole"))
     tiny.close(resumed.state_dict(), whole.state_dict(), 0)
-    assert resumed.conversion_report["distillation"] == [{"stage": "kl", "steps": 16, "tokens": 2048}]
+    assert [(run["steps"], run["tokens"]) for run in resumed.conversion_report["distillation"]] == [(16, 2048)]
 
 
 @pytest.mark.parametrize(

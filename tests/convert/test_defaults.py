@@ -109,3 +109,16 @@ def test_a_seed_from_numpy_is_the_same_seed(tmp_path):
     assert scores[0] == scores[1]
     with pytest.raises(ValueError, match="`seed`"):
         convert(seed=1.5)
+
+
+def test_a_short_text_is_mixed_into_the_teachers(monkeypatch, recwarn):
+    tokenizer, seen, align = tiny.tokenizer(), [], pipeline.align_stage
+    monkeypatch.setattr(pipeline, "align_stage", lambda *given: seen.append(given[2]) or align(*given))
+    words = tokenizer.decode(tiny.tokens(1, 80)[0], skip_special_tokens=True)
+    recipe = Recipe(steps=64, sequence_length=32, tokens=2048, held_out_tokens=32)
+    student = convert(keep=[0], calibration=[words], tokenizer=tokenizer, recipe=recipe)
+
+    (text,), own = seen, torch.tensor(tokenizer(words).input_ids[:32])
+    assert text.ids[text.held_out :].numel() == 2048 and (text.ids[text.held_out :] == own).all(1).any()
+    assert student.conversion_report["calibration"]["source"] == "both"
+    assert not any("overfit" in str(each.message) for each in recwarn)

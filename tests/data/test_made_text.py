@@ -75,7 +75,7 @@ def test_fingerprints_find_shared_passages_wherever_they_are_cut():
     used, other = tiny.tokens(1, 2048), tiny.tokens(2, 512, seed=1)
     other[1, 100:356] = used[0, 77:333]
     assert overlaps(other, fingerprint(used.view(8, 256))).tolist() == [False, True]
-    assert not overlaps(other, "").any()
+    assert not overlaps(other, b"").any()
 
 
 def test_a_prompt_read_in_pieces_is_continued_as_one_read_token_by_token(monkeypatch):
@@ -85,3 +85,11 @@ def test_a_prompt_read_in_pieces_is_continued_as_one_read_token_by_token(monkeyp
     # Beside a prompt of one token, every token is a step.
     stepwise = sampling.continue_text(tiny.teacher(), [*prompts, [5]], 20, seeded(), int)
     assert in_pieces.equal(stepwise[:2]) and in_pieces[0, :12].tolist() == prompts[0]
+
+
+def test_a_very_long_text_does_not_match_by_chance():
+    used, other = tiny.tokens(1, 512), tiny.tokens(200, 512, seed=1)
+    # As many as 200M tokens would leave.
+    noise = 16 * torch.randint(2**27, (12_000_000,), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    found = overlaps(torch.cat([used, other]), noise.numpy().tobytes() + fingerprint(used))
+    assert found.tolist() == [True] + [False] * 200

@@ -92,10 +92,10 @@ def test_unusable_calibration_says_why(calibration, tokenizer, message):
         HybridGDNForCausalLM.from_teacher(tiny.teacher(), calibration=calibration, tokenizer=tokenizer)
 
 
-def test_a_little_text_is_used_with_a_warning(teacher_folder):
+def test_a_few_token_ids_are_used_alone_with_a_warning():
     with pytest.warns(UserWarning, match="may overfit"):
         student = HybridGDNForCausalLM.from_teacher(
-            teacher_folder, keep=0.25, calibration=TEXTS, recipe=Recipe(steps=10)
+            tiny.teacher(), keep=0.25, calibration=tiny.tokens(2, 90), recipe=Recipe(steps=10)
         )
     assert student.conversion_report["calibration"]["tokens"] == 90
 

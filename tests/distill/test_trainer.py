@@ -2,12 +2,13 @@ import copy
 import functools
 import math
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, TrainerCallback, TrainingArguments
 
-from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer
+from hf_hybrid_gdn import HybridDistillationArguments, HybridDistillationTrainer, evaluate
 from tests import families, tiny
 from tests.distill import runs
 from tests.distill.runs import ROWS, SGD
@@ -94,7 +95,22 @@ def test_the_defaults_close_the_gap_and_leave_an_ordinary_student(tmp_path, meth
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     tiny.close(loaded.state_dict(), model.state_dict(), 0)
     assert loaded.config.use_cache and all(p.requires_grad for p in model.parameters())
-    assert loaded.conversion_report["distillation"] == [{"stage": stage, "steps": 40, "tokens": 5120}]
+    (run,) = loaded.conversion_report["distillation"]
+    assert run == {"stage": stage, "steps": 40, "tokens": 5120, "fingerprints_name": mock.ANY}
+
+
+def test_its_text_is_not_scored_even_if_a_resumed_run_never_read_it(tmp_path):
+    used, other = tiny.tokens(4, 256), tiny.tokens(4, 256, seed=1)
+    options = {"max_steps": 4, "per_device_train_batch_size": 1, "save_strategy": "steps", "save_steps": 3}
+    runs.trainer(runs.student(), tmp_path, other, **options | {"max_steps": 1}).train()
+    runs.trainer(runs.student(), tmp_path, used, **options).train()
+    model = runs.student()
+    runs.trainer(model, tmp_path, used, **options).train(tmp_path / "checkpoint-3")
+
+    quickly = {"tokenizer": tiny.tokenizer(), "trials": 0, "chats": 0, "lengths": [], "progress": False}
+    with pytest.raises(ValueError, match="distilled on it: 4 of its 4"):
+        evaluate(model, text=used, **quickly)
+    assert evaluate(model, text=other, **quickly).overlapping_windows == 0
 
 
 def test_the_kl_is_per_token_and_zero_for_the_teacher_itself(tmp_path):

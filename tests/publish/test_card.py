@@ -1,3 +1,4 @@
+import base64
 import dataclasses
 import re
 import shlex
@@ -101,9 +102,9 @@ def test_nothing_by_which_the_calibration_text_is_known_is_pushed(released, tmp_
     made = HybridGDNForCausalLM.from_teacher(tiny.teacher(), keep=[0], init="copy", calibration=used)
     if released:
         del made.conversion_report["calibration"]["fingerprints_name"]
-        made.conversion_report["calibration"]["fingerprints"] = fingerprint(used)
+        made.conversion_report["calibration"]["fingerprints"] = base64.b64encode(fingerprint(used)).decode()
     made.save_pretrained(folder)
-    assert (fingerprint(used) in (folder / "conversion_report.json").read_text()) == released
+    assert (base64.b64encode(fingerprint(used)).decode() in (folder / "conversion_report.json").read_text()) == released
     with pytest.raises(ValueError, match="calibrated on this text"):
         evaluate(folder, text=used, trials=0)
 

@@ -1,5 +1,6 @@
 """Prepares the text of a conversion: what is trained on, what is held out, and what probes the layers."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Calibration:
 
     `repeats` is the share of rows that get planted spans, made of `alphabets`. `short` is rows that were made to
     stand alone at the polish's short length, if any were. Every row that is drawn starts with the `opening` tokens, as
-    the teacher's texts do: many models are lost without their BOS.
+    the teacher's texts do: many models are lost without their BOS. A user's text that `is_scant` would be overfitted.
     """
 
     ids: Tensor
@@ -39,6 +40,7 @@ class Calibration:
     alphabets: list[Tensor]
     short: Tensor | None = None
     opening: Sequence[int] = ()
+    is_scant: bool = False
 
     @classmethod
     def written(
@@ -56,6 +58,12 @@ class Calibration:
     def tensors(self) -> dict[str, Tensor]:
         """The rows, by the names under which a workspace keeps them."""
         return {"ids": self.ids} | ({} if self.short is None else {"short": self.short})
+
+    def with_rows(self, rows: Tensor) -> "Calibration":
+        """With `rows`, which are no longer than its own, at the start of its first training rows."""
+        ids, rows = self.ids.clone(), rows[: len(self.ids) - self.held_out]
+        ids[self.held_out : self.held_out + len(rows), : rows.shape[1]] = rows
+        return dataclasses.replace(self, ids=ids)
 
     def short_rows(self, count: int, length: int, generator: torch.Generator) -> Tensor:
         """`count` training rows of `length` tokens."""
@@ -120,7 +128,10 @@ def read_calibration(
     train, held_out = row_counts(recipe, length)
     if len(rows) < train + held_out:
         held_out = max(min(held_out, len(rows) // 8), len(rows) - train, 1)
-    if len(rows) - held_out < train / 8:
+    is_scant = len(rows) - held_out < train / 8
+    # Token ids are an expert's own choice of rows.
+    is_exact = isinstance(source.source, Tensor)
+    if is_scant and is_exact:
         warnings.warn(
             f"The calibration text has only {rows.numel():,} tokens, and this recipe can use {train * length:,}. "
             "The student may overfit: give more text, or none to have the teacher write it.",
@@ -128,7 +139,14 @@ def read_calibration(
         )
     rows = rows[torch.randperm(len(rows), generator=generator)[: train + held_out]]
     alphabets = span_alphabets(rows, config.vocab_size, tokenizer)
-    return Calibration(rows, held_out, recipe.repeats, alphabets, opening=opening_for(source, tokenizer))
+    return Calibration(
+        rows,
+        held_out,
+        recipe.repeats,
+        alphabets,
+        opening=opening_for(source, tokenizer),
+        is_scant=is_scant and not is_exact,
+    )
 
 
 def write_calibration(
