@@ -53,7 +53,6 @@ class Mixer(nn.Module):
         cache_layer: Makes its layer of a cache from the one that Transformers has made.
         vllm_obstacle: Why the vLLM plug-in does not serve it, or None.
         heads_vary: Whether the student's layers have different counts of `heads`.
-        has_learned_sinks: Whether it takes over a softmax that has them. The kernels cannot.
         projection_freedom: How far the projections may move from the teacher's, as a share of the usual rate.
         roles: The role of each parameter, by its name. A subclass adds its own.
     """
@@ -70,7 +69,6 @@ class Mixer(nn.Module):
     cache_layer = staticmethod(recurrent_layer)
     vllm_obstacle: str | None = None
     heads_vary = False
-    has_learned_sinks = False
     projection_freedom = 1.0
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int, heads: int) -> None:

@@ -19,7 +19,6 @@ from ..ops.token_wise.paging import Lender
 from ..ops.token_wise.pools import Pools, Spans, Tokens, slot_bytes
 from ..ops.token_wise.reference import attend, remember
 from ..ops.token_wise.settings import Settings
-from .adoption import has_learned_sinks
 from .token_wise_call import cpu_step, fused_documents, fused_rows, has_plain_weights, may_use_kernels, plain_weights
 from .token_wise_weights import TokenWiseWeights
 
@@ -47,9 +46,7 @@ class TokenWiseMixer(TokenWiseWeights):
 
     @classmethod
     def for_attention(cls, config: PreTrainedConfig, layer_idx: int, attention: nn.Module) -> Self:
-        mixer = cls(config, layer_idx)
-        mixer.has_learned_sinks = has_learned_sinks(attention)
-        return mixer
+        return cls(config, layer_idx)
 
     @staticmethod
     def exact_tokens(config: PreTrainedConfig) -> int:
@@ -226,7 +223,7 @@ class TokenWiseMixer(TokenWiseWeights):
         )
         rotations = self.rotations(heads, rope, settings, layout).flatten(0, 1).to(dtype)
         self.last_backend = "triton"
-        tokens = FlatTokens(query, key, value, rotations)
+        tokens = FlatTokens(query, key, value, rotations, heads.sink_logits)
         output = fused_rows(plain_weights(self, settings), tokens, layout, layer, settings)
         return output.unflatten(0, (len(heads.value), -1)).to(heads.value.dtype)
 
@@ -235,7 +232,7 @@ class TokenWiseMixer(TokenWiseWeights):
     ) -> Tensor | None:
         """The short way for one token in each row. None where it does not apply."""
         seen = layer.seen
-        is_step = heads.value.shape[2] == 1 and seen and settings.is_plain_step(seen)
+        is_step = heads.value.shape[2] == 1 and heads.sink_logits is None and seen and settings.is_plain_step(seen)
         if not (is_step and self._suits_cpu_forms(heads.value, settings) and has_plain_weights(self)):
             return None
         if (take_step := cpu_step()) is None:

@@ -60,7 +60,7 @@ def has_plain_weights(mixer: Mixer) -> bool:
     """Whether `plain_weights` say all that the layer's modules do."""
     parts: dict[str, Any] = mixer._modules
     is_as_built = all(is_unmodified(parts[name], kind) for name, kind in _READ_BY_KERNELS.items())
-    return is_as_built and not (mixer.config.orthogonal_share or mixer.has_learned_sinks)
+    return is_as_built and not mixer.config.orthogonal_share
 
 
 def suits_kernels(config: PreTrainedConfig, like: Tensor, largest_head: int) -> bool:

@@ -135,3 +135,21 @@ def test_what_a_graph_would_record_reads_the_lengths_from_the_device(student):
     arguments = steps._with_counts({"input_ids": ids[:, 32:]}, cache.layers[0].seen, model.device)
     found = torch.cat([recording.logits, model(cache=cache, **arguments).logits], 1)
     assert distance(found, expected(ids)[:, -2:]) < MODEL_ERROR and cache.get_seq_length() == 33
+
+
+@torch.no_grad()
+def test_learned_sinks_join_the_kernels_softmax(monkeypatch):
+    shape = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "num_attention_heads": 2}
+    teacher = families.teacher("gpt_oss", num_key_value_heads=1, **shape)
+    teacher.model.layers[0].self_attn.sinks.copy_(torch.tensor([3.0, -1.0]))
+    model = families.student(teacher, keep_tokens=0.4, window=8, device="cpu", calibration=tiny.tokens(4, 64))
+    ids = tiny.tokens(1, 31)
+    expected = model(ids, use_cache=False).logits
+
+    monkeypatch.setattr(token_wise_call, "may_fuse", lambda config, x, _: x.device.type == DEVICE)
+    model, cache = model.to("cuda", torch.float16) if ON_GPU else model, DynamicCache(config=model.config)
+    pieces = []
+    for piece in ids.to(DEVICE).split([30, 1], 1):
+        pieces.append(model(piece, cache=cache).logits.cpu())
+        assert model.last_backend == "triton"
+    assert distance(torch.cat(pieces, 1), expected) < MODEL_ERROR

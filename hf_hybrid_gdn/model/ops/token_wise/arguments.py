@@ -12,12 +12,14 @@ class FlatTokens(NamedTuple):
         query: [N, H, D], rotated. None for tokens that are only to be remembered.
         key, value: [N, KV, D], the key rotated.
         rotations: [N, 2, D // 2].
+        sink_logits: [H], if the teacher's softmax has learned ones.
     """
 
     query: Tensor | None
     key: Tensor
     value: Tensor
     rotations: Tensor
+    sink_logits: Tensor | None = None
 
 
 class Sequences(NamedTuple):

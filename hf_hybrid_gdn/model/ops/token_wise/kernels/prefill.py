@@ -37,6 +37,7 @@ from .tiles import (
     open_count,
     product,
     store_rows,
+    with_sink,
 )
 
 
@@ -189,7 +190,7 @@ def _attend(
 
     opened = open_count(end - 1, shape)
     softmax = attend_open(query, index, closed, 0, opened, softmax, tokens, memory, sequence, shared_head, shape)
-    peak, mass, total = softmax
+    peak, mass, total = with_sink(softmax, tokens, head + 0 * index, shape)
     store_rows(Output + number * shape.size, channel, total / mass[:, None], wanted, shape)
     tl.store(Masses + number, peak + tl.log2(mass), wanted)
 

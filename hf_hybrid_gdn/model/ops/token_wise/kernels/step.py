@@ -34,6 +34,7 @@ from .tiles import (
     open_count,
     product,
     store_rows,
+    with_sink,
 )
 from .window import attend_window
 
@@ -257,7 +258,8 @@ def _finish(
     first = number * kept_parts + _pick(ends - runs, head)
     softmax = _merged_kept(first, _pick(runs, head), memory, scratch, head, shape)
     parts = scratch.open_contexts, scratch.open_masses, owner * open_runs, open_runs
-    peak, mass, total = _add_parts(softmax, *parts, channel, 2 * _ROWS, shape)
+    softmax = _add_parts(softmax, *parts, channel, 2 * _ROWS, shape)
+    peak, mass, total = with_sink(softmax, tokens, head * shape.groups + group, shape)
     higher = tl.maximum(peak, logit)
     of_keys, of_state = tl.exp2(peak - higher)[:, None], tl.exp2(logit - higher)[:, None]
     output = (total * of_keys + from_state * of_state) / (mass[:, None] * of_keys + of_state)

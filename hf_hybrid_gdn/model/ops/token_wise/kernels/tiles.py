@@ -186,6 +186,18 @@ def empty_softmax(ROWS: tl.constexpr, shape: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def with_sink(softmax: tl.tuple, tokens: tl.tuple, head: tl.tensor, shape: tl.constexpr) -> tuple:
+    """Add the teacher's learned sink, if it has any: a logit with no value. `head` has the query head of each row."""
+    if tokens.sink_logits is not None:
+        peak, mass, total = softmax
+        logit = tl.load(tokens.sink_logits + head, head < shape.heads * shape.groups, 0.0).to(tl.float32) * LOG2_E
+        higher = tl.maximum(peak, logit)
+        fade = tl.exp2(peak - higher)
+        softmax = higher, mass * fade + tl.exp2(logit - higher), total * fade[:, None]
+    return softmax
+
+
+@triton.jit
 def add_to_softmax(softmax: tl.tuple, scores: tl.tensor, FACTOR: tl.constexpr, value: tl.tensor) -> tuple:
     """`scores` times `FACTOR` are in base 2. That product is then part of the subtraction, and costs nothing."""
     peak, mass, total = softmax
