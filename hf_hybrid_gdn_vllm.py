@@ -8,13 +8,19 @@ import sys
 from typing import Any
 
 MODEL_TYPE = "hybrid_gdn"
-ARCHITECTURE = "HybridGDNForCausalLM"
+# The class for a student that takes text alone, and that for one that takes pictures too, with their modules.
+TEXT, PICTURES = "HybridGDNForCausalLM", "HybridGDNWithPictures"
+MODULES = {TEXT: "hf_hybrid_gdn.serve.vllm.model", PICTURES: "hf_hybrid_gdn.serve.vllm.pictures"}
 
 
 def register() -> None:
     from transformers import AutoConfig, PreTrainedConfig
     from vllm import ModelRegistry
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+    from vllm.transformers_utils.model_arch_config_convertor import (
+        MODEL_ARCH_CONFIG_CONVERTORS,
+        ModelArchConfigConvertorBase,
+    )
 
     class ImportOnUse(PreTrainedConfig):
         model_type = MODEL_TYPE
@@ -24,6 +30,16 @@ def register() -> None:
             from hf_hybrid_gdn import HybridGDNConfig
 
             return HybridGDNConfig.from_dict(config_dict, **kwargs)
+
+    class ChooseClass(ModelArchConfigConvertorBase):
+        """Transformers has one class for both kinds of student, and vLLM needs one for each."""
+
+        def get_architectures(self) -> list[str]:
+            from hf_hybrid_gdn.serve.obstacles import vllm_takes_pictures
+
+            if vllm_takes_pictures(self.hf_config, self.revision):
+                self.hf_config.architectures = [PICTURES]
+            return super().get_architectures()
 
     class CheckBeforeWorkersStart(VerifyAndUpdateConfig):
         @staticmethod
@@ -37,16 +53,19 @@ def register() -> None:
 
         @staticmethod
         def verify_and_update_config(vllm_config: Any) -> None:
-            from hf_hybrid_gdn.serve.vllm.caches import match_prefixes_finely
+            from hf_hybrid_gdn.serve.vllm.caches import match_prefixes_finely, note_recurrent_shapes
             from hf_hybrid_gdn.serve.vllm.limits import check_options
             from hf_hybrid_gdn.serve.vllm.teacher import check_teacher
 
             check_options(vllm_config)
             check_teacher(vllm_config)
             match_prefixes_finely(vllm_config)
+            note_recurrent_shapes(vllm_config)
 
     # Importing the package registers the real class, in place of this one.
     if "hf_hybrid_gdn" not in sys.modules:
         AutoConfig.register(MODEL_TYPE, ImportOnUse, exist_ok=True)
-    MODELS_CONFIG_MAP[ARCHITECTURE] = CheckBeforeWorkersStart
-    ModelRegistry.register_model(ARCHITECTURE, "hf_hybrid_gdn.serve.vllm.model:HybridGDNForCausalLM")
+    MODEL_ARCH_CONFIG_CONVERTORS[MODEL_TYPE] = ChooseClass
+    for architecture, module in MODULES.items():
+        MODELS_CONFIG_MAP[architecture] = CheckBeforeWorkersStart
+        ModelRegistry.register_model(architecture, f"{module}:{architecture}")

@@ -2,7 +2,7 @@
 
 import collections
 
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, Idefics3ImageProcessorPil, Idefics3Processor
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
 from hf_hybrid_gdn.convert.recipe import Recipe
@@ -57,7 +57,7 @@ HYBRIDS = {
 }
 _SHARING = {"layer_types": [SLIDING, FULL] * 2, "sliding_window": 6, "num_kv_shared_layers": 2}
 _SHARING |= {"vocab_size_per_layer_input": tiny.VOCAB, "hidden_size_per_layer_input": 8}
-# These make only token-wise students, which vLLM does not serve.
+# These make only token-wise students.
 TOKEN_WISE_ONLY = HYBRIDS | {
     "gemma3n_text": _SHARING | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": _SHARING | {"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
@@ -94,6 +94,11 @@ VISION_LANGUAGE = {
         "image_token_id": PICTURE,
     },
 }
+PICTURE_TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<end>"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 
 
 def teacher(family, **options):
@@ -102,6 +107,18 @@ def teacher(family, **options):
         return tiny.scramble(AutoModelForImageTextToText.from_config(config), 0)
     model_type = {"granite_mamba": "granitemoehybrid"}.get(family, family)
     return tiny.teacher(model_type, **(FAMILIES | TOKEN_WISE_ONLY)[family] | options)
+
+
+def save_teacher_with_processor(folder):
+    """A SmolVLM in miniature, whose pictures take four tokens."""
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+    pictures = Idefics3ImageProcessorPil(do_image_splitting=False, **sizes)
+    processor = Idefics3Processor(pictures, tiny.tokenizer(), image_seq_len=4, chat_template=PICTURE_TEMPLATE)
+    model = teacher("idefics3")
+    model.config.image_token_id = processor.tokenizer.convert_tokens_to_ids("<image>")
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return processor
 
 
 def student(source, **options):

@@ -24,7 +24,7 @@ from transformers.utils.generic import merge_with_config_defaults
 
 from .cache.layer_types import LINEAR
 from .cache.memory import fit_cache, note_call
-from .cache.sizes import attention_bytes, recurrent_bytes
+from .cache.sizes import attention_bytes, recurrent_tensors
 from .checkpoint.format_2.headwise import HeadwiseMemory
 from .checkpoint.format_2.window import WindowedGatedDeltaNet
 from .checkpoint.loading import LoadingMixin
@@ -132,7 +132,8 @@ class HybridGDNModel(HybridGDNPreTrainedModel, Adopter):
     def cache_sizes(self, dtype: torch.dtype) -> Callable[[int], int]:
         """A function from a sequence's length to the bytes of its default cache, with activations of `dtype`."""
         config = self.config
-        recurrent = sum(recurrent_bytes(self.layers[index], config, dtype) for index in config.recurrent_layers)
+        held = [recurrent_tensors(self.layers[index], config, dtype) for index in config.recurrent_layers]
+        recurrent = sum(tensor.nbytes for tensors in held for tensor in tensors)
         attending = set(range(len(self.layers))) - {*config.converted_layers, *config.recurrent_layers}
 
         def cache_bytes(length: int) -> int:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
+from tests import families
 from tests.serve import engine
 from tests.serve.engine import TOLERANCE, greedy, metric, prompts, running, saved_student, worst_error
 from tests.serve.quantised import quantised_copy
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The calibration text")
         ("mixtral", "tokens", True),
         ("qwen2_5_vl", "tokens", True),
         ("llama", "pure", False),
+        *(pytest.param(family, "tokens", False, marks=pytest.mark.thorough) for family in families.TOKEN_WISE_ONLY),
     ],
 )
 def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_only, tmp_path):
@@ -33,12 +35,14 @@ def test_mixed_batches_and_a_prefix_hit_equal_transformers(family, kind, memory_
     # More requests than run at once, so that later ones take over used pages.
     requests = prompts(330, 1, 45, 20, 21, 130)
     # Pure layers keep the layout of vLLM's attention for CPUs, in which each page has a block to itself.
-    with engine.as_on_a_gpu() if kind == "tokens" else contextlib.nullcontext(), running(folder) as llm:
+    layout = engine.as_on_a_gpu() if kind == "tokens" else contextlib.nullcontext()
+    with layout, running(folder) as llm:
         results = llm.generate(requests, [greedy(count) for count in (5, 30, 12, 3, 8, 9)])
         (again,) = llm.generate({"prompt_token_ids": [*requests[0]["prompt_token_ids"], 7, 8]}, greedy(9))
-        assert llm.apply_model(lambda model: model.num_moe_layers) == [4 * (family == "mixtral")]
+        assert family != "mixtral" or llm.apply_model(lambda model: model.num_moe_layers) == [4]
     # Only beside sliding layers must a prefix end with a page.
-    assert again.num_cached_tokens > 0 if family == "gemma2" else again.num_cached_tokens == 320
+    slides = "sliding_attention" in student.config.layer_types
+    assert again.num_cached_tokens > 0 if slides else again.num_cached_tokens == 320
     assert worst_error(student, [*results, again]) < TOLERANCE
 
 
@@ -122,3 +126,14 @@ def test_an_offloaded_prefix_comes_back(tmp_path):
         results = llm.generate(prompts(450), greedy(4))
         assert metric(llm, "vllm:external_prefix_cache_hits") > 0
     assert worst_error(student, results) < TOLERANCE
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "gpt_oss"])
+def test_unusual_teachers_are_traced_by_vllms_compiler(family, tmp_path, monkeypatch):
+    # Its warm-up samples in ways that have no stand-in.
+    monkeypatch.setattr("vllm.v1.worker.cpu.warmup.warmup_kernels", lambda *_, **__: None)
+    student, folder = saved_student(tmp_path, family)
+    compiling = {} if engine.ON_GPU else {"mode": 2, "backend": "eager", "custom_ops": ["none"]}
+    with engine.as_on_a_gpu(), running(folder, enforce_eager=False, compilation_config=compiling) as llm:
+        assert worst_error(student, llm.generate(prompts(70, 9), greedy(4))) < TOLERANCE

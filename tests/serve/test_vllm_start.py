@@ -25,6 +25,7 @@ N_GRAMS = {"method": "ngram", "num_speculative_tokens": 2}
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     kinds = {"memory": ("gemma3_text", "tokens", True), "whole": ("glm4", "tokens"), "pure": ("llama", "pure")}
+    kinds["hybrid"] = "lfm2", "tokens"
     made = {name: tmp_path_factory.mktemp(name) for name in kinds}
     for name, folder in made.items():
         engine.saved_student(folder, *kinds[name], intermediate_size=128)
@@ -55,6 +56,9 @@ def configured(folder, **options):
         ("whole", {"tensor_parallel_size": 2, "load_format": "sharded_state"}, "depends on the budget"),
         ("whole", {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "connector"),
         ("whole", {"runner": "pooling"}, "pooling"),
+        ("hybrid", {"tensor_parallel_size": 2}, "recurrent layers.*--data-parallel-size"),
+        ("hybrid", {"speculative_config": N_GRAMS}, "cannot take a draft back"),
+        ("hybrid", {"enable_lora": True}, "merge_and_unload"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_worker_starts(student, options, reason, folders):
@@ -80,6 +84,15 @@ def test_only_a_copy_of_the_teacher_may_be_named(folders, tmp_path):
         on(tmp_path / "alike")
 
 
+def test_a_memory_on_a_teacher_in_mxfp4_is_told_what_to_do(folders):
+    with pytest.raises(ValueError, match="memory_only=False"):
+        configured(
+            folders["memory"] / "student",
+            hf_overrides={"teacher_quantization": {"quant_method": "mxfp4"}},
+            dtype="bfloat16",
+        )
+
+
 def test_an_adapter_in_the_students_folder_is_not_dropped_in_silence(folders, tmp_path):
     folder = shutil.copytree(folders["memory"] / "student", tmp_path / "student")
     (folder / "adapter_config.json").write_text("{}")
@@ -97,6 +110,7 @@ def test_a_student_of_format_2_is_told_how_to_convert_anew(kind, tmp_path):
 # The caches of real models, behind a narrow residual stream.
 CACHES = {
     "Qwen3-8B": ("qwen3", 36, 8, 128, {}),
+    "Qwen3.5-9B": ("qwen3_5_text", 32, 4, 256, {}),
     "Gemma 3 4B": ("gemma3_text", 34, 4, 256, {"sliding_window": 1024}),
     "OLMo 3 7B": ("olmo3", 32, 32, 128, {"sliding_window": 4096}),
 }
@@ -134,7 +148,14 @@ def planned_bytes(folder, lengths, **options):
 
 @pytest.mark.parametrize(
     ("name", "keep_tokens"),
-    [("Qwen3-8B", 1 / 4), ("Qwen3-8B", 1 / 16), ("Qwen3-8B", None), ("Gemma 3 4B", 1 / 4), ("OLMo 3 7B", 1 / 4)],
+    [
+        ("Qwen3-8B", 1 / 4),
+        ("Qwen3-8B", 1 / 16),
+        ("Qwen3-8B", None),
+        ("Gemma 3 4B", 1 / 4),
+        ("OLMo 3 7B", 1 / 4),
+        ("Qwen3.5-9B", 1 / 4),
+    ],
 )
 def test_what_the_planner_fits_is_within_a_tenth_of_plan(name, keep_tokens, tmp_path):
     config, lengths = real_cache(name, keep_tokens), (2**15, 2**17)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from typer.testing import CliRunner
 
@@ -68,6 +69,28 @@ def test_the_student_is_its_quantised_teacher_and_stays_small(kind, tmp_path):
     teacher, original = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("teacher", "plain"))
     # At 8 bits the activations are rounded too, so round-off grows.
     assert (whole(ids).logits - teacher(ids).logits).norm() < 0.5 * (original(ids).logits - teacher(ids).logits).norm()
+
+
+@torch.no_grad()
+def test_gpt_oss_converts_from_mxfp4_as_it_is_published(tmp_path):
+    folder, ids = tmp_path / "teacher", tiny.tokens(2, 30)
+    teacher = families.teacher("gpt_oss", intermediate_size=32)
+    teacher.config.quantization_config = {"quant_method": "mxfp4"}
+    teacher.save_pretrained(folder)
+    weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs), generator=generator, dtype=torch.uint8)
+        weights[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).unflatten(-1, (-1, 16))
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 127 - 4, dtype=torch.uint8)
+        levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        teacher.get_parameter(name).copy_(torch.cat([levels, -levels])[codes.long()].mT / 2**4)
+    save_file(weights, folder / "model.safetensors")
+
+    families.student(folder, **tiny.STUDENTS["tokens"]).save_pretrained(tmp_path / "out")
+    assert not stored_bytes(tmp_path / "out")
+    whole = AutoModelForCausalLM.from_pretrained(tmp_path / "out", keep_tokens=1, cache_bits=16)
+    tiny.close(whole(ids).logits, teacher(ids).logits)
 
 
 @torch.no_grad()

@@ -8,8 +8,6 @@ from PIL import Image
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    Idefics3ImageProcessorPil,
-    Idefics3Processor,
     pipeline,
 )
 
@@ -18,11 +16,6 @@ from tests import families, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The teacher has no processor")]
 seeing = pytest.mark.parametrize("family", ["gemma3", "idefics3", "qwen3_vl"])
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<end>"
-    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
-)
 
 
 def prompts(family):
@@ -94,13 +87,7 @@ def test_pure_layers_take_the_text_model_alone(family, tmp_path):
 
 
 def test_a_teacher_with_a_processor_is_calibrated_on_pictures_and_answers_through_a_pipeline(tmp_path):
-    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
-    pictures = Idefics3ImageProcessorPil(do_image_splitting=False, **sizes)
-    processor = Idefics3Processor(pictures, tiny.tokenizer(), image_seq_len=4, chat_template=TEMPLATE)
-    teacher = families.teacher("idefics3")
-    teacher.config.image_token_id = processor.tokenizer.convert_tokens_to_ids("<image>")
-    teacher.save_pretrained(tmp_path / "teacher")
-    processor.save_pretrained(tmp_path / "teacher")
+    families.save_teacher_with_processor(tmp_path / "teacher")
 
     recipe = Recipe(steps=2, sequence_length=256, tokens=2048, held_out_tokens=256, ranking_steps=4, polish_steps=2)
     student = HybridGDNForCausalLM.from_teacher(tmp_path / "teacher", window=8, recipe=recipe, progress=False)

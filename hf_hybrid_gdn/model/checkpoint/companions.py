@@ -20,9 +20,13 @@ class Companions(NamedTuple):
     tokenizer: PreTrainedTokenizerBase | None
 
 
+def has_processor(name: str | os.PathLike | None, hub: HubOptions) -> bool:
+    return any(optional_file(name, file_name, hub) for file_name in _PROCESSOR_FILES)
+
+
 def find_processor(name: str | os.PathLike | None, **hub: object) -> ProcessorMixin | None:
     """The processor saved with a model, or None."""
-    if not any(optional_file(name, file_name, hub) for file_name in _PROCESSOR_FILES):
+    if not has_processor(name, hub):
         return None
     return AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)
 
@@ -42,8 +46,7 @@ def save_companions(model: PreTrainedModel, folder: Path, find_earlier: Callable
     find_earlier = functools.cache(find_earlier)
     processor, tokenizer = model.teacher_processor, model.teacher_tokenizer
     has_tokenizer = (folder / TOKENIZER_CONFIG_FILE).exists()
-    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
-    if processor is None and model.vision is not None and not has_processor:
+    if processor is None and model.vision is not None and not has_processor(folder, {}):
         processor = find_earlier().processor
         # A processor writes a tokenizer too, which must not displace the user's.
         if processor is not None and tokenizer is None and has_tokenizer:

@@ -30,6 +30,12 @@ def _mark_cache(whole: Any, args: object, output: Any) -> None:
         output["cache"].media = {"rope_deltas": inner["rope_deltas"]} if "rope_deltas" in inner else {}
 
 
+def whole_teacher_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of the vision-language teacher's own configuration, from its student's."""
+    fields = copy.deepcopy(config.vision_language_config) | {"text_config": copy.deepcopy(config.teacher_config)}
+    return AutoConfig.for_model(**fields)
+
+
 def _decoder_name(whole: PreTrainedModel) -> str:
     return next(name for name, part in whole.base_model.named_children() if part is whole.get_decoder())
 
@@ -58,8 +64,7 @@ class Vision(nn.Module):
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
-        fields = copy.deepcopy(config.vision_language_config) | {"text_config": copy.deepcopy(config.teacher_config)}
-        whole_config = AutoConfig.for_model(**fields)
+        whole_config = whole_teacher_config(config)
         whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole_config)](whole_config)
         inner = whole.base_model
         self.decoder_name = _decoder_name(whole)

@@ -88,6 +88,9 @@ class BatchBuilder(AttentionMetadataBuilder):
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec) -> AttentionCGSupport:
         config, model = vllm_config.model_config.hf_config, vllm_config.model_config
         like = torch.empty(0, dtype=model.dtype, device=vllm_config.device_config.device)
+        # Nothing says that a teacher's own code can be recorded.
+        if config.recurrent_layers:
+            return AttentionCGSupport.NEVER
         # In PyTorch, a token-wise layer waits for the device.
         if config.share_logits is not None and not suits_kernels(config, like, TokenWiseMixer.largest_fused_head):
             return AttentionCGSupport.NEVER

@@ -16,10 +16,11 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVCacheLayerConfig, MambaSpec
 
-from ...model import HybridGDNConfig
-from ...model.cache.layer_types import FULL, LINEAR, SLIDING
+from ...model import HybridGDNConfig, HybridGDNModel
+from ...model.cache.layer_types import FULL, SLIDING, borrowing_layers
+from ...model.cache.sizes import key_value_shape, recurrent_tensors
 from ...model.layers.gated_delta_net import GatedDeltaNet
-from ...model.ops.token_wise.paging import ALIGNMENT, PageFormat
+from ...model.ops.token_wise.paging import ALIGNMENT, PageFormat, aligned_bytes
 from ...model.ops.token_wise.settings import Settings
 from .batch import BatchBackend, TableBackend
 from .page_plan import STEP, Attention, Needs, PagePlan, choose_plan, group_count
@@ -41,21 +42,54 @@ def page_format(vllm_config: VllmConfig, counts: tuple[int, ...], shard: Shard, 
     return PageFormat(settings, vllm_config.model_config.dtype, tokens, vllm_config.num_speculative_tokens)
 
 
-def open_bytes(vllm_config: VllmConfig) -> int:
-    """Of one layer on one rank. A pure layer has its state, and behind it the convolution's history."""
+def note_recurrent_shapes(vllm_config: VllmConfig) -> None:
+    """Put what each of a hybrid teacher's recurrent layers holds in the configuration, once for all the processes."""
+    config = vllm_config.model_config.hf_config
+    if config.recurrent_layers:
+        with torch.device("meta"):
+            block = HybridGDNModel(config).layers[config.recurrent_layers[0]]
+        tensors = recurrent_tensors(block, config, vllm_config.model_config.dtype)
+        config.recurrent_shapes = [(list(each.shape), str(each.dtype).removeprefix("torch.")) for each in tensors]
+
+
+def recurrent_parts(vllm_config: VllmConfig) -> list[Tensor]:
+    """On the meta device, the history and any state of a pure layer or of one of the teacher's recurrent layers."""
     config, dtype = vllm_config.model_config.hf_config, vllm_config.model_config.dtype
+    if config.recurrent_layers:
+        return [torch.empty(shape, dtype=getattr(torch, own), device="meta") for shape, own in config.recurrent_shapes]
+    history = torch.empty(GatedDeltaNet.history_shape(config), dtype=dtype, device="meta")
+    state_shape = config.num_attention_heads, config.head_dim, config.head_dim
+    return [history, torch.empty(state_shape, dtype=torch.float32, device="meta")]
+
+
+def open_bytes(vllm_config: VllmConfig) -> int:
+    """Of one converted layer on one rank.
+
+    vLLM wants all such pages alike, so the teacher's own recurrent layers are dealt out to lie behind the windows.
+    """
+    config = vllm_config.model_config.hf_config
+    recurrent = aligned_bytes(recurrent_parts(vllm_config))
     if config.share_logits is None:
-        history = math.prod(GatedDeltaNet.history_shape(config))
-        return 4 * config.num_attention_heads * config.head_dim**2 + dtype.itemsize * history
+        return recurrent
     shard = Shard(0, vllm_config.parallel_config.tensor_parallel_size)
-    return page_format(vllm_config, (0,) * config.num_key_value_heads, shard, 1).open_bytes
+    own = page_format(vllm_config, (0,) * config.num_key_value_heads, shard, 1).open_bytes
+    return own + recurrent * math.ceil(len(config.recurrent_layers) / len(config.converted_layers))
 
 
-def _attention_needs(vllm_config: VllmConfig, layer_types: list[str], length: int) -> list[Attention]:
+def own_heads(vllm_config: VllmConfig, index: int) -> tuple[int, int]:
+    """The key-value heads that one rank has of that layer, and their size."""
+    heads, size = key_value_shape(vllm_config.model_config.hf_config, index)
+    return max(heads // vllm_config.parallel_config.tensor_parallel_size, 1), size
+
+
+def _attention_needs(vllm_config: VllmConfig, layers: range, length: int) -> list[Attention]:
     model, drafting = vllm_config.model_config, vllm_config.speculative_config
-    token_bytes = 2 * model.get_num_kv_heads(vllm_config.parallel_config) * model.get_head_size() * model.dtype.itemsize
-    reaches = {FULL: length, SLIDING: model.hf_config.sliding_window}
-    needs = [Attention(layer_types.count(kind), token_bytes, reaches[kind]) for kind in reaches if kind in layer_types]
+    config, needs = model.hf_config, []
+    caching = sorted(set(layers) - set(borrowing_layers(config.teacher_config)))
+    for kind, reach in ((FULL, length), (SLIDING, config.sliding_window)):
+        if alike := [index for index in caching if config.layer_types[index] == kind]:
+            token_bytes = 2 * math.prod(own_heads(vllm_config, alike[0])) * model.dtype.itemsize
+            needs.append(Attention(len(alike), token_bytes, reach))
     # Drafts from n-grams name the student itself as their model.
     if drafting is not None and (draft := drafting.draft_model_config) not in (None, model):
         heads = draft.get_num_kv_heads(drafting.draft_parallel_config)
@@ -68,14 +102,15 @@ def page_plan(vllm_config: VllmConfig) -> PagePlan:
     """The same in every process. It is made for the first rank, and the others differ little."""
     config, parallel = vllm_config.model_config.hf_config, vllm_config.parallel_config
     first, end = get_pp_indices(config.num_hidden_layers, 0, parallel.pipeline_parallel_size)
-    layer_types, counts = config.layer_types[first:end], stage_counts(config, range(first, end))
+    layers = range(first, end)
+    counts = stage_counts(config, layers)
     shards = balanced_shards(counts, parallel.tensor_parallel_size)[0]
     formats = [page_format(vllm_config, counts[layer], shards[layer], 1) for layer in counts]
     length = min(config.max_position_embeddings, _USUAL_LENGTH)
-    attention = _attention_needs(vllm_config, layer_types, length)
+    attention = _attention_needs(vllm_config, layers, length)
     needs = Needs(
         length=length,
-        open_layers=layer_types.count(LINEAR),
+        open_layers=len(set(layers) & set(config.converted_layers)),
         open_bytes=open_bytes(vllm_config),
         closed_bytes=sum(each.closed_bytes for each in formats),
         block=max((each.settings.block for each in formats), default=1),

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from transformers.utils import ADAPTER_CONFIG_NAME
 from vllm.config import ModelConfig, VllmConfig
 
+from ...model.cache.layer_types import borrowing_layers
 from ...model.checkpoint.files import optional_file
 from ...model.ops.token_wise.settings import BLOCK
 from ..obstacles import vllm_obstacle
@@ -83,6 +84,27 @@ def _for_token_wise_layers(vllm_config: VllmConfig) -> dict[str, bool]:
     }
 
 
+def _for_unusual_teachers(vllm_config: VllmConfig) -> dict[str, bool]:
+    """Their own layers run as Transformers has them: whole, and a recurrent one on a part of a step at a time."""
+    config, parallel = vllm_config.model_config.hf_config, vllm_config.parallel_config
+    is_hybrid, borrows = bool(config.recurrent_layers), bool(borrowing_layers(config.teacher_config))
+    is_split = parallel.tensor_parallel_size * parallel.pipeline_parallel_size > 1
+    return {
+        "tensor or pipeline parallelism: its teacher has recurrent layers, or shares keys. Use --data-parallel-size": (
+            is_split and (is_hybrid or borrows)
+        ),
+        "weights in MXFP4, which vLLM's Transformers back end cannot read. Save it with memory_only=False": (
+            "mxfp4" in (vllm_config.model_config.quantization or "")
+        ),
+        "speculative decoding: its teacher's recurrent layers cannot take a draft back. Leave that out": (
+            is_hybrid and vllm_config.speculative_config is not None
+        ),
+        "--enable-lora: its teacher has recurrent layers. Merge the adapter with peft's merge_and_unload": (
+            is_hybrid and vllm_config.lora_config is not None
+        ),
+    }
+
+
 def _for_any_student(vllm_config: VllmConfig) -> dict[str, bool]:
     parallel, model, cache = vllm_config.parallel_config, vllm_config.model_config, vllm_config.cache_config
     dtype, transfer = str(model.dtype).removeprefix("torch."), vllm_config.kv_transfer_config
@@ -109,6 +131,7 @@ def _for_any_student(vllm_config: VllmConfig) -> dict[str, bool]:
 def check_options(vllm_config: VllmConfig) -> None:
     is_pure = vllm_config.model_config.hf_config.share_logits is None
     refusals = _for_any_student(vllm_config) | (_for_pure_layers if is_pure else _for_token_wise_layers)(vllm_config)
+    refusals |= _for_unusual_teachers(vllm_config)
     for reason, applies in refusals.items():
         if applies:
             raise ValueError(f"vLLM cannot serve this student with {reason}.")

@@ -13,21 +13,25 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsMRoPE
 from vllm.model_executor.models.transformers import TransformersForCausalLM, TransformersMoEForCausalLM
+from vllm.model_executor.models.transformers.base import Base
 
 from ...model import HybridGDNConfig
-from ...model.cache.layer_types import LINEAR, SLIDING
+from ...model.cache.layer_types import LINEAR, SLIDING, borrowing_layers
 from ...model.layers.gated_delta_net import GatedDeltaNet
 from ...model.wrapper.vision import VISION_PREFIX
-from .caches import cache_groups, open_bytes, page_plan
+from .caches import cache_groups, open_bytes, own_heads, page_plan
 from .operation import MIX_OPERATION
 from .placement import convert_layers
-from .pure import PureLayer
+from .recurrent import PureLayer, house_recurrent_layers
 from .sharding import Shard
 from .teacher import of_text_model, teacher_sources
 
 
-class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, SupportsMRoPE):
-    """`config` is the teacher's configuration, and `student` the student's. `shards` are this rank's, by layer."""
+class StudentMixin(Base):
+    """Goes before one of the back end's classes.
+
+    `config` is the teacher's configuration, and `student` the student's. `shards` are this rank's, by layer.
+    """
 
     config: PreTrainedConfig
     student: HybridGDNConfig
@@ -72,17 +76,13 @@ class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, 
     def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: dict[str, Any]) -> list[Any]:
         return cache_groups(vllm_config, layer_configs)
 
-    def get_mrope_input_positions(self, input_tokens: list[int], *_: object, **__: object) -> tuple[Tensor, int]:
-        """For the text model of a Qwen-VL, whose three axes all count the tokens."""
-        return torch.arange(len(input_tokens)).expand(3, -1), 0
+    def _teacher_config(self) -> PreTrainedConfig:
+        raise NotImplementedError
 
     def _patch_config(self) -> None:
         self.student = self.config
-        teacher = copy.deepcopy(self.student.teacher_config)
-        # The back end looks at this class to learn how the family scales its logits.
-        if type(teacher) in MODEL_FOR_CAUSAL_LM_MAPPING:
-            teacher.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(teacher)].__name__]
-        self.config = self.text_config = teacher
+        self.config = self._teacher_config()
+        self.text_config = self.config.get_text_config()
         super()._patch_config()
 
     def replace_modules(self) -> None:
@@ -92,25 +92,40 @@ class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, 
             TransformersForCausalLM.replace_modules(self)
 
     def _create_attention_instances(self, prefix: str = "") -> None:
-        student, blocks, names, scalings = self.student, {}, {}, {}
+        student, layers, blocks, names, scalings = self.student, self.model.get_decoder().layers, {}, {}, {}
         for index in range(self.start_layer, self.end_layer):
-            block, (names[index], fuser) = self.model.layers[index], self.attention_fusers[index]
-            scalings[index] = fuser.scale(block.self_attn) or student.head_dim**-0.5
+            if index in student.recurrent_layers:
+                continue
+            block, (names[index], fuser) = layers[index], self.attention_fusers[index]
+            scalings[index] = fuser.scale(block.self_attn) or own_heads(self.vllm_config, index)[1] ** -0.5
             if student.layer_types[index] != LINEAR:
-                block.self_attn.attn = self._stock_attention(index, names[index], scalings[index])
+                block.self_attn.attn = self._stock_attention(index, scalings[index])
             elif student.share_logits is None:
                 block.linear_attn = GatedDeltaNet(student, index)
                 block.self_attn = PureLayer(block.linear_attn, names[index])
             else:
                 blocks[index] = block
         self.shards = convert_layers(self.vllm_config, blocks, names, scalings) if blocks else {}
+        if student.recurrent_layers:
+            recurrent = {f"model.layers.{index}": layers[index] for index in student.recurrent_layers}
+            house_recurrent_layers(recurrent, [block.self_attn.attn for block in blocks.values()])
 
-    def _stock_attention(self, index: int, name: str, scaling: float) -> Attention:
+    def _lender(self, index: int) -> str | None:
+        """The name of the attention whose cache that layer reads, if it has none of its own."""
+        borrowing, kinds = borrowing_layers(self.student.teacher_config), self.student.layer_types
+        if index not in borrowing:
+            return None
+        lender = max(other for other in range(index) if other not in borrowing and kinds[other] == kinds[index])
+        return f"{self.attention_fusers[lender][0]}.attn"
+
+    def _stock_attention(self, index: int, scaling: float) -> Attention:
+        (name, fuser), (heads, size) = self.attention_fusers[index], own_heads(self.vllm_config, index)
+        sinks = fuser.sinks(self.get_submodule(name))
         return Attention(
             num_heads=self.model_config.get_num_attention_heads(self.parallel_config),
-            head_size=self.student.head_dim,
+            head_size=size,
             scale=scaling,
-            num_kv_heads=self.model_config.get_num_kv_heads(self.parallel_config),
+            num_kv_heads=heads,
             cache_config=self.cache_config,
             quant_config=self.quant_config,
             logits_soft_cap=getattr(self.text_config, "attn_logit_softcapping", None),
@@ -118,6 +133,8 @@ class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, 
             if self.student.layer_types[index] == SLIDING
             else None,
             prefix=f"{name}.attn",
+            kv_sharing_target_layer_name=self._lender(index),
+            **({} if sinks is None else {"sinks": sinks}),
         )
 
     def _own_shards(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -126,6 +143,19 @@ class HybridGDNForCausalLM(TransformersMoEForCausalLM, HasInnerState, IsHybrid, 
         for name, tensor in weights:
             shard = shards.get(name.partition(".linear_attn.")[0])
             yield name, tensor if shard is None else shard.of(tensor)
+
+
+class HybridGDNForCausalLM(StudentMixin, TransformersMoEForCausalLM, HasInnerState, IsHybrid, SupportsMRoPE):
+    def _teacher_config(self) -> PreTrainedConfig:
+        teacher = copy.deepcopy(self.student.teacher_config)
+        # The back end looks at this class to learn how the family scales its logits.
+        if type(teacher) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            teacher.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(teacher)].__name__]
+        return teacher
+
+    def get_mrope_input_positions(self, input_tokens: list[int], *_: object, **__: object) -> tuple[Tensor, int]:
+        """For the text model of a Qwen-VL, whose three axes all count the tokens."""
+        return torch.arange(len(input_tokens)).expand(3, -1), 0
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         if self.secondary_weights:

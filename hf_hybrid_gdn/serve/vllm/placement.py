@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
 from ...model import HybridGDNConfig
-from ...model.layers.adoption import family_of
+from ...model.layers.adoption import family_of, has_learned_sinks
 from ...model.layers.token_wise import TokenWiseMixer
 from .caches import ClosedCache, page_format, page_plan, stage_counts
 from .sharding import Shard, balanced_shards, shards_in_order
@@ -23,8 +23,8 @@ def _norm_weights(attention: nn.Module) -> list[nn.Parameter]:
 
 
 def _can_take_any_shard(attention: nn.Module, head_dim: int) -> bool:
-    """Not with a norm over several heads, which gathers them in the order of the ranks."""
-    return all(weight.shape[-1] <= head_dim for weight in _norm_weights(attention))
+    """vLLM takes the ranks in order for a norm over several heads, and for learned sinks."""
+    return not has_learned_sinks(attention) and all(weight.shape[-1] <= head_dim for weight in _norm_weights(attention))
 
 
 def _take_shard(attention: nn.Module, shard: Shard) -> None:

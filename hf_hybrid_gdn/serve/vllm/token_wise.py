@@ -18,6 +18,7 @@ from ...model.ops.attention.reference import Heads
 from ...model.ops.layout import TokenLayout
 from ...model.ops.streams import fork_point
 from ...model.ops.token_wise.arguments import FlatTokens, Pages, Weights
+from ...model.ops.token_wise.extra_entry import extra_entry
 from ...model.ops.token_wise.paging import Lender, PageFormat
 from ...model.ops.token_wise.pools import Pools, Tokens
 from ...model.ops.token_wise.settings import Settings
@@ -32,7 +33,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, 
     query, key, value = (states[0].transpose(0, 1).to(value.dtype).contiguous() for states in (query, key, value))
     # Zeros, since nothing is written for the tokens that only pad a CUDA graph's batch.
     output = torch.zeros_like(query)
-    torch.ops.vllm.hybrid_gdn_mix([query, key, value, *(kwargs["mixer_rope"] or ())], output, module.attn.name)
+    sinks = [] if kwargs.get("s_aux") is None else [kwargs["s_aux"]]
+    torch.ops.vllm.hybrid_gdn_mix([query, key, value, *(kwargs["mixer_rope"] or ()), *sinks], output, module.attn.name)
     return output.flatten(1), None
 
 
@@ -130,8 +132,7 @@ class TokenWiseLayer(ConvertedLayer):
         for call in batch.prefills:
             prefill(*common, call.sequences, call.spans[0].stop - call.spans[0].start, output, settings, pages(call))
 
-    def _with_pytorch(self, flat: FlatTokens, bound: _Bound, batch: Batch, table: Tensor, output: Tensor) -> None:
-        tokens = Tokens(flat.query, torch.stack([flat.key, flat.value], 2), flat.rotations)
+    def _with_pytorch(self, tokens: Tokens, bound: _Bound, batch: Batch, table: Tensor, output: Tensor) -> None:
         for call in batch.calls:
             for row, slot, seen, length, start in torch.stack([call.rows, *call.sequences], 1).tolist():
                 if length:
@@ -140,20 +141,25 @@ class TokenWiseLayer(ConvertedLayer):
                     output[own] = self.mixer.on_pages(tokens.map(operator.itemgetter(own)), lender, seen)
 
     def mix(self, inputs: list[Tensor], output: Tensor, metadata: dict) -> None:
-        """`inputs` are the query, key and value, and RoPE's tables [1, N, R]. The others are [N, heads, D]."""
-        query, key, value, *tables = inputs
-        rope = (tables[0], tables[1]) if tables else None
+        """`inputs` are the query, key and value, each [N, heads, D]; any RoPE's two tables [1, N, R]; and any sinks."""
+        query, key, value, *others = inputs
+        sink_logits = others.pop() if len(others) % 2 else None
+        rope = (others[0], others[1]) if others else None
         by_head = [x.transpose(0, 1)[None] for x in (query, key, value)]
-        heads = Heads(by_head[0], by_head[1], by_head[2], None, *self.softmax)
+        heads = Heads(by_head[0], by_head[1], by_head[2], None, *self.softmax, sink_logits)
         bound = self._bind(heads, rope)
         if self.is_first:
             self.step.rotations, self.step.ready = {}, fork_point(output)
         if (reach := bound.settings.reach) not in self.step.rotations:
             self.step.rotations[reach] = self.mixer.rotations(heads, rope, bound.settings, TokenLayout())[0]
 
-        tokens = FlatTokens(query.contiguous(), key.contiguous(), value.contiguous(), self.step.rotations[reach])
-        run = self._with_pytorch if bound.weights is None else self._with_kernels
-        run(tokens, bound, metadata[self.open.name], metadata[self.place[0].name], output)
+        rotations, step = self.step.rotations[reach], (metadata[self.open.name], metadata[self.place[0].name])
+        if bound.weights is None:
+            tokens = Tokens(query[None], torch.stack([key, value], 2)[None], rotations[None], extra_entry(heads, None))
+            self._with_pytorch(tokens.map(operator.itemgetter(0)), bound, *step, output)
+        else:
+            flat = FlatTokens(query.contiguous(), key.contiguous(), value.contiguous(), rotations, sink_logits)
+            self._with_kernels(flat, bound, *step, output)
 
 
 def put_behind(attention: Any, layer: TokenWiseLayer) -> None:

@@ -85,7 +85,21 @@ class Operations:
         value_cache[blocks, :, places] = values[tokens]
 
     def cpu_attention_with_kv_cache(
-        queries, key_cache, value_cache, output, starts, lengths, scale, is_causal, alibi, window, tables, cap, *_
+        queries,
+        key_cache,
+        value_cache,
+        output,
+        starts,
+        lengths,
+        scale,
+        is_causal,
+        alibi,
+        window,
+        tables,
+        cap,
+        _,
+        sinks,
+        *__,
     ):
         block_size = key_cache.shape[2]
         for row, _, span in _sequences(torch.arange(len(starts) - 1), starts):
@@ -99,7 +113,10 @@ class Operations:
             visible = (lag >= 0) & (lag < reach)
             scores = scale * torch.einsum("tkgd,ksd->kgts", queries[span].unflatten(1, (len(keys), -1)), keys)
             scores = cap * (scores / cap).tanh() if cap else scores
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            log_mass = scores.logsumexp(-1, keepdim=True)
+            log_mass = log_mass if sinks is None else log_mass.logaddexp(sinks.view(len(keys), -1, 1, 1))
+            weights = (scores - log_mass).exp().to(values.dtype)
             output[span] = torch.einsum("kgts,ksd->tkgd", weights, values).flatten(1, 2)
 
     def prepare_mrope_positions_cpu(positions, prompt_positions, offsets, requests, starts, prompt_lengths, done):

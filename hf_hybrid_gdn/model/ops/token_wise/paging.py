@@ -1,7 +1,7 @@
 """`Pools` in an engine's pages. The kernels work on those in place, and PyTorch on a dense copy of one sequence's."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,16 @@ ALIGNMENT = 128
 _OPEN_PARTS, _CLOSED_PARTS = ("window", "rotations", "states"), ("codes", "scales", "phases")
 
 
-def _aligned_bytes(part: Tensor) -> int:
-    return part.nbytes + -part.nbytes % ALIGNMENT
+def aligned_bytes(parts: Iterable[Tensor]) -> int:
+    return sum(part.nbytes + -part.nbytes % ALIGNMENT for part in parts)
+
+
+def page_views(pages: Tensor, parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    """For each of the `parts` that lie one after another in each of the `pages` [n, bytes], a view [n, ...]."""
+    start = 0
+    for part in parts:
+        yield pages[:, start : start + part.nbytes].view(part.dtype).view(len(pages), *part.shape)
+        start += aligned_bytes([part])
 
 
 class PageFormat(NamedTuple):
@@ -45,20 +53,17 @@ class PageFormat(NamedTuple):
 
     @property
     def open_bytes(self) -> int:
-        return sum(map(_aligned_bytes, self._parts(_OPEN_PARTS).values()))
+        return aligned_bytes(self._parts(_OPEN_PARTS).values())
 
     @property
     def closed_bytes(self) -> int:
-        return sum(map(_aligned_bytes, self._parts(_CLOSED_PARTS).values()))
+        return aligned_bytes(self._parts(_CLOSED_PARTS).values())
 
     def pools(self, open_pages: Tensor, closed_pages: Tensor) -> Pools:
         """Views of both kinds, each [pages, bytes]."""
-        views = {}
+        views: dict[str, Tensor] = {}
         for pages, names in ((open_pages, _OPEN_PARTS), (closed_pages, _CLOSED_PARTS)):
-            start = 0
-            for name, part in self._parts(names).items():
-                views[name] = pages[:, start : start + part.nbytes].view(part.dtype).view(len(pages), *part.shape)
-                start += _aligned_bytes(part)
+            views.update(zip(names, page_views(pages, self._parts(names).values()), strict=True))
         return Pools(**views)
 
 
