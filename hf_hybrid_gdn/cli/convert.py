@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from ..convert.options import Options
+from ..convert.room import memory_cap
 from ..data.sources import source_files
 from ..model import HybridGDNForCausalLM
 from ..publish.hub import check_destination
-from ..utils.capacity import resolve_device
+from ..utils.capacity import memory_capped, resolve_device
 from ..utils.outputs import check_free
 from .common import Debug, Device, Text, Token, reporting_errors
 from .finish import close, is_first_rank, is_saved_already, resumable, save, saved_student
@@ -51,5 +53,7 @@ def convert(
                 if is_first_rank():
                     save(student, out, context)
         if is_first_rank():
-            student = saved_student(out, resolve_device(device)) if is_saved else student
-            close(student, out, student.config.teacher_name_or_path or teacher, scored, upload, token)
+            place = resolve_device(device)
+            with memory_capped(place, memory_cap(Options(max_memory=conversion.max_memory), place)):
+                student = saved_student(out, place) if is_saved else student
+                close(student, out, student.config.teacher_name_or_path or teacher, scored, upload, token)

@@ -58,20 +58,21 @@ class Options:
         self.method  # noqa: B018 (choosing it checks its options)
         self.recipe_on("cpu")
         resolve_dtype(self.dtype)
-        if self.device_map not in (None, "auto"):
-            raise ValueError('`device_map` is "auto" or None. To say how much each GPU may hold, give `max_memory`.')
-        if isinstance(self.max_memory, Mapping):
-            if strangers := [key for key in self.max_memory if not isinstance(key, int)]:
-                raise ValueError(
-                    f"`max_memory` takes the numbers of GPUs, not {strangers[0]!r}. "
-                    "The host holds the whole teacher in any case."
-                )
-            list(map(self.memory_cap, self.max_memory))
-        self.memory_cap(0)
+        self._check_memory_limits()
         if self.calibration is not None:
             check_source(self.calibration)
         if self.workspace is not None:
             check_writable(Path(self.workspace))
+
+    def _check_memory_limits(self) -> None:
+        if self.device_map not in (None, "auto"):
+            raise ValueError('`device_map` is "auto" or None. To say how much each GPU may hold, give `max_memory`.')
+        for gpu in self.max_memory if isinstance(self.max_memory, Mapping) else [0]:
+            if not isinstance(gpu, int):
+                raise ValueError(
+                    f"`max_memory` takes the numbers of GPUs, not {gpu!r}. The host holds all the teacher."
+                )
+            self.memory_cap(gpu)
 
     @functools.cached_property
     def method(self) -> Method:
@@ -83,8 +84,10 @@ class Options:
     def memory_cap(self, gpu: int) -> int | None:
         """The bytes that `max_memory` allows on that GPU. A lone size is for each."""
         size = self.max_memory.get(gpu) if isinstance(self.max_memory, Mapping) else self.max_memory
-        # As in Transformers, a bare number is in bytes.
-        return size if size is None or isinstance(size, int) else parse_bytes(size, "max_memory")
+        # As in Transformers, a whole number is in bytes.
+        if size is None or (isinstance(size, int) and size > 0):
+            return size
+        return parse_bytes(size, "max_memory")
 
     @property
     def hub(self) -> dict[str, object]:

@@ -3,14 +3,12 @@
 import copy
 import dataclasses
 import functools
-import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
-from accelerate.utils import get_max_memory
 from transformers import PreTrainedModel, ProcessorMixin
 
 from ..data.overlap import fingerprint, store_fingerprints
@@ -30,7 +28,7 @@ from ..teachers.wrapping import assemble, hybrid_config, placed
 from ..training.ranks import Ranks, join, launched_together
 from ..training.stepping import conversion_state, seeded
 from ..training.workspace import Workspace
-from ..utils.capacity import device_memory, device_name, memory_capped, resolve_device, resolve_dtype, working_dtype
+from ..utils.capacity import device_name, memory_capped, resolve_device, resolve_dtype
 from ..utils.identity import identity, tokenizer_settings, weights_mark
 from ..utils.loading import find_tokenizer, load_tokenizer
 from ..utils.templates import Tokenizer
@@ -40,7 +38,7 @@ from .job import TEXT, Job, Stopwatch
 from .layerwise import ConvertedLayer
 from .methods.base import Method
 from .options import Options
-from .room import SLOW_WRITING, Room
+from .room import check_room, memory_cap, other_gpus
 from .stages import align_stage, alignment_is_final, picture_stage, polish_stage, sample_stage
 from .text.calibration import Calibration, read_calibration
 
@@ -58,36 +56,6 @@ def _working_device(source: Source, requested: str | int | torch.device | None) 
     device = resolve_device(requested)
     check_choice("device for a conversion", device.type, ("cpu", "cuda"))
     return device
-
-
-def _memory_cap(options: Options, device: torch.device) -> int | None:
-    if device.type == "cuda":
-        return options.memory_cap(device.index)
-    if options.max_memory is not None:
-        raise ValueError("`max_memory` limits GPUs, and this conversion runs on the CPU. Leave it out.")
-    return None
-
-
-def _stores(options: Options, device: torch.device) -> dict[torch.device, int]:
-    """The other GPUs that may hold some of the teacher, with their bytes."""
-    named = options.max_memory if isinstance(options.max_memory, Mapping) else {}
-    if device.type != "cuda" or not (named or options.device_map):
-        return {}
-    free = get_max_memory()
-    if unknown := [gpu for gpu in named if gpu not in free]:
-        raise ValueError(f"`max_memory` names GPU {unknown[0]}, which is not here. They are counted from 0.")
-    others = [gpu for gpu in named or free if gpu not in ("cpu", device.index)]
-    return {torch.device("cuda", gpu): min(free[gpu], options.memory_cap(gpu) or free[gpu]) for gpu in others}
-
-
-def _check_room(design: Design, options: Options, device: torch.device, available: float) -> None:
-    if math.isinf(available):
-        return
-    room = Room.of(design, options, working_dtype(device))
-    if obstacle := room.obstacle(available):
-        raise ValueError(obstacle)
-    if "sampling" in room.streamed(available):
-        warnings.warn(SLOW_WRITING, stacklevel=4)
 
 
 def _tokenizer(options: Options, config: HybridGDNConfig) -> Tokenizer | None:
@@ -180,10 +148,10 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
     if not selection.converted(design.teacher):
         warnings.warn(_NOTHING_CONVERTED, stacklevel=3)
 
-    cap = _memory_cap(options, device)
-    stores = {} if together else _stores(options, device)
+    cap = memory_cap(options, device)
+    stores = {} if together else other_gpus(options, device)
     if selection.converted(design.teacher):
-        _check_room(design, options, device, min(device_memory(device), cap or math.inf))
+        check_room(design, options, device)
 
     is_named = isinstance(source, str | os.PathLike)
     ranks, watch = Ranks(together), Stopwatch()

@@ -1,10 +1,15 @@
 """Whether a conversion fits on a device. `plan` and `convert` both ask here, before any weights are read."""
 
+import math
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils import get_max_memory
 
 from ..teachers.capture import MOST_ON_DEVICE
+from ..utils.capacity import device_memory, working_dtype
 from ..utils.quantities import format_bytes
 from . import budget
 from .design import Design
@@ -70,3 +75,34 @@ class Room:
     def streamed(self, available: float) -> list[str]:
         """The stages that have no room for the whole teacher."""
         return [stage for stage, size in self.whole.items() if size > available and size != self.least[stage]]
+
+
+def memory_cap(options: Options, device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return options.memory_cap(device.index)
+    if options.max_memory is not None:
+        raise ValueError("`max_memory` limits GPUs, and this conversion runs on the CPU. Leave it out.")
+    return None
+
+
+def other_gpus(options: Options, device: torch.device) -> dict[torch.device, int]:
+    """Those that may hold some of the teacher, with their bytes."""
+    named = options.max_memory if isinstance(options.max_memory, Mapping) else {}
+    if device.type != "cuda" or not (named or options.device_map):
+        return {}
+    free = get_max_memory()
+    if unknown := [gpu for gpu in named if gpu not in free]:
+        raise ValueError(f"`max_memory` names GPU {unknown[0]}, which is not here. They are counted from 0.")
+    others = [gpu for gpu in named or free if gpu not in ("cpu", device.index)]
+    return {torch.device("cuda", gpu): min(free[gpu], options.memory_cap(gpu) or free[gpu]) for gpu in others}
+
+
+def check_room(design: Design, options: Options, device: torch.device) -> None:
+    available = min(device_memory(device), memory_cap(options, device) or math.inf)
+    if math.isinf(available):
+        return
+    room = Room.of(design, options, working_dtype(device))
+    if obstacle := room.obstacle(available):
+        raise ValueError(obstacle)
+    if "sampling" in room.streamed(available):
+        warnings.warn(SLOW_WRITING, stacklevel=4)

@@ -10,7 +10,7 @@ from tokenizers.processors import TemplateProcessing
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, evaluate
 from hf_hybrid_gdn.cli.flags import ConversionFlags, TextFlags
-from hf_hybrid_gdn.convert import pipeline
+from hf_hybrid_gdn.convert import pipeline, room
 from hf_hybrid_gdn.convert import recipe as recipes
 from hf_hybrid_gdn.convert.design import design_for
 from hf_hybrid_gdn.convert.options import Options
@@ -95,7 +95,7 @@ def test_a_polish_that_is_undone_says_so(tmp_path):
 
 
 def test_a_stage_that_cannot_fit_is_refused_before_any_weights_are_read(monkeypatch):
-    monkeypatch.setattr(pipeline, "device_memory", lambda device: 50_000)
+    monkeypatch.setattr(room, "device_memory", lambda device: 50_000)
     monkeypatch.setattr(pipeline, "load_teacher", None)
     with pytest.raises(ValueError, match=r"polish needs about .* `polish_steps`"):
         convert(window=8, recipe=POLISHED)

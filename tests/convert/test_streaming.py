@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, plan
 from hf_hybrid_gdn.cli import comparison
-from hf_hybrid_gdn.convert import end_to_end, pipeline, stages
+from hf_hybrid_gdn.convert import end_to_end, room, stages
 from hf_hybrid_gdn.teachers import teacher as teachers
 from hf_hybrid_gdn.teachers.streaming import block_homes
 from tests import families, tiny
@@ -56,8 +56,8 @@ def test_plan_and_convert_agree_on_the_least_memory(tmp_path, monkeypatch):
     assert "streamed during: sampling, survey, polish" in found.notes[0]
     (note,) = plan(tmp_path, max_memory=found.least_bytes - 1).notes
 
-    monkeypatch.setattr(pipeline, "working_dtype", lambda device: torch.bfloat16)
-    monkeypatch.setattr(pipeline, "device_memory", lambda device: found.least_bytes - 1)
+    monkeypatch.setattr(room, "working_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr(room, "device_memory", lambda device: found.least_bytes - 1)
     with pytest.raises(ValueError, match="even with the teacher streamed") as refusal:
         HybridGDNForCausalLM.from_teacher(tmp_path, recipe="standard", device="cpu")
     assert str(refusal.value) in note
@@ -67,6 +67,7 @@ def test_plan_and_convert_agree_on_the_least_memory(tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({"device_map": {"": 0}}, "give `max_memory`"),
+        ({"max_memory": {1: 0}}, "`max_memory` is a size"),
         ({"max_memory": "much"}, "`max_memory` is a size"),
         ({"max_memory": {0: "8GB", "cpu": "64GB"}}, "numbers of GPUs"),
         ({"max_memory": "8GB", "device": "cpu"}, "runs on the CPU"),

@@ -1,6 +1,7 @@
 """The polish: a short end-to-end fit of the GDN layers to the teacher's predictions."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 
@@ -71,7 +72,7 @@ def polish(
 
     kl_after = relaxation.judge(held_out_kl)
     report = {"steps": steps, "memory_plan": model.memory_plan, "kl_before": kl_before}
-    report["losses"] = [float(f"{loss:.4g}") for loss in stepper.history.tolist()]
+    report["losses"] = [float(f"{loss:.4g}") if math.isfinite(loss) else None for loss in stepper.history.tolist()]
     if not kl_after < kl_before:
         warnings.warn(
             f"The polish took the held-out KL from {kl_before:.4f} to {kl_after:.4f}, so it was undone. "

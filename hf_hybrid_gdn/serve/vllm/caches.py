@@ -124,7 +124,8 @@ def match_prefixes_finely(vllm_config: VllmConfig) -> None:
     """A page stands for thousands of tokens, so most prompts would never find a whole one in the cache."""
     cache, config = vllm_config.cache_config, vllm_config.model_config.hf_config
     # With these, vLLM matches only whole pages.
-    needs_whole_pages = SLIDING in config.layer_types or vllm_config.speculative_config or cache.kv_offloading_size
+    is_offloaded = cache.kv_offloading_size or vllm_config.kv_transfer_config
+    needs_whole_pages = SLIDING in config.layer_types or vllm_config.speculative_config or is_offloaded
     if cache.enable_prefix_caching and cache.prefix_match_unit is None and not needs_whole_pages:
         cache.prefix_match_unit = STEP
 

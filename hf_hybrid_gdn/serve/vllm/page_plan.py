@@ -22,8 +22,8 @@ FEWEST_TOKENS = 128
 _MOST_TOKENS, _MOST_ATTENTION_TOKENS = 8192, 2048
 # Every attention back end takes blocks that are multiples of this.
 STEP = 32
-# Beside sliding attention, prefixes are matched in whole pages. Smaller ones make for longer hits, which
-# is worth this share of the memory.
+# Beside sliding attention, prefixes are matched in whole pages. Smaller ones make for longer hits, which is worth this
+# share of the memory.
 _ALLOWANCE = 0.01
 
 
