@@ -1,7 +1,6 @@
 """The fixed protocol by which every student in the docs is scored."""
 
 import copy
-import functools
 import json
 import math
 import random
@@ -25,11 +24,13 @@ TASKS = ("piqa", "arc_easy")
 RECALL = {"key_1k": ("passkey", 1024), "key_4k": ("passkey", 4096), "multikey_1k": ("multikey", 1024)}
 RECALL |= {"records_2k": ("records", 2048)} | {f"{task}_4k": (task, 4096) for task in tasks.TASKS if task != "passkey"}
 MEASURES = ("ppl", "ppl_4k", "by_position", "lambada", "key_4k_strict", *RECALL)
-# At the model's whole context, up to this length.
+# The measures that are called longest take the model's whole context, by default up to this length.
 LONGEST = 32768
-RECALL |= {f"{task}_longest": (task, LONGEST) for task in tasks.TASKS}
+RECALL |= {f"{task}_longest": (task, None) for task in tasks.TASKS}
 LONGEST_RECALL = tuple(name for name in RECALL if name not in MEASURES)
 CHAT_MEASURES = ("chat", "built_in_chat")
+# The tokens of an answer, at most. A teacher that thinks by default does so in both.
+ANSWERS = {"chat": 96, "long_chat": 2048}
 KL_MEASURES = ("kl_4k", "kl_longest")
 # The facts to recall come from the seed, and the two splits must not share them.
 FACT_SEEDS = {"test": 0, "valid": 1}
@@ -44,9 +45,9 @@ REQUESTS = (
 class Protocol:
     """docs/results.md describes each measure. `teacher` is needed for chats and KLs; `seed` fixes the facts."""
 
-    def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None, seed=0):
+    def __init__(self, tokenizer, text: Path, lambada: Path, trials=100, teacher=None, seed=0, longest=LONGEST):
         self.tokenizer, self.tasks, self.trials, self.teacher = tokenizer, lambada.parent, trials, teacher
-        self.seed = seed
+        self.seed, self.most_tokens, self.answers = seed, longest, {}
         self.ids = tokenizer(text.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids
         self.lambada = []
         for row in map(json.loads, lambada.read_text(encoding="utf-8").splitlines()[:1000]):
@@ -54,8 +55,10 @@ class Protocol:
             answer = tokenizer(" " + row["continuation"].strip(), add_special_tokens=False).input_ids
             self.lambada.append(Probe(torch.tensor(context + answer), len(answer)))
 
-    @functools.cached_property
-    def answered(self):
+    def longest(self, model):
+        return min(model.config.max_position_embeddings, self.most_tokens)
+
+    def answered(self, tokens):
         """Requests about passages of 300 to 900 tokens, each with the teacher's answer."""
         rng, requests = random.Random(0), []
         for number in range(self.trials):
@@ -64,15 +67,17 @@ class Protocol:
             requests.append(f"{passage}\n\n{REQUESTS[number % len(REQUESTS)]}")
         context, stops = self.teacher.config.max_position_embeddings, stop_tokens(self.teacher, self.tokenizer)
         prompts, _ = read_prompts(requests, self.tokenizer, len(requests), context)
-        return list(zip(prompts, chat.greedy_answers(self.teacher, prompts, stops, 96, context, int), strict=True))
+        return list(zip(prompts, chat.greedy_answers(self.teacher, prompts, stops, tokens, context, int), strict=True))
 
     @torch.no_grad()
-    def chat(self, model):
+    def chat(self, model, name):
         """As `evaluate` scores chats, but several at a time: no token sees the pads behind it."""
-        divergences, agreements = [], []
-        at_once = 8 if model.device.type == "cuda" else 1
-        for first in range(0, len(self.answered), at_once):
-            batch = self.answered[first : first + at_once]
+        if name not in self.answers:
+            self.answers[name] = self.answered(ANSWERS[name])
+        answered, divergences, agreements = self.answers[name], [], []
+        at_once = 8 if model.device.type == "cuda" and name == "chat" else 1
+        for first in range(0, len(answered), at_once):
+            batch = answered[first : first + at_once]
             ids = pad_sequence([torch.tensor(prompt.ids + answer) for prompt, answer in batch], batch_first=True)
             predicts_answer = torch.zeros_like(ids, dtype=torch.bool)
             for row, (prompt, answer) in zip(predicts_answer, batch, strict=True):
@@ -89,7 +94,7 @@ class Protocol:
 
     def kl(self, model, name):
         """On the rows of `ppl_4k`, or on two of `by_position`'s."""
-        length, count = (4096, 4) if name == "kl_4k" else (min(model.config.max_position_embeddings, LONGEST), 2)
+        length, count = (4096, 4) if name == "kl_4k" else (self.longest(model), 2)
         return round(text_scores(model, windows(self.ids, length)[:count], self.teacher)["kl"], 4)
 
     def built_in_chat(self, model):
@@ -106,8 +111,8 @@ class Protocol:
         return {"kl": round(scores.kl, 4), "agreement": round(100 * scores.agreement, 1)} | counts
 
     def by_position(self, model):
-        """By the first position of each band, and over `all`, on 8 rows as long as the model's context or 32K."""
-        rows = windows(self.ids, min(model.config.max_position_embeddings, LONGEST))[:8]
+        """By the first position of each band, and over `all`, on 8 rows of the longest length."""
+        rows = windows(self.ids, self.longest(model))[:8]
         bands = perplexity_by_position(model, rows)
         loss = sum(math.log(band.perplexity) * (band.end - band.start) for band in bands) / rows.shape[1]
         return {band.start: round(band.perplexity, 3) for band in bands} | {"all": round(math.exp(loss), 3)}
@@ -134,7 +139,7 @@ class Protocol:
 
     def recall(self, model, name):
         task, length = RECALL[name.removesuffix("_strict")]
-        length = min(length, model.config.max_position_embeddings)
+        length = min(length or self.longest(model), model.config.max_position_embeddings)
         probes = [probe for _, probe in tasks.probes(task, self.tokenizer, self.ids[0], length, self.trials, self.seed)]
         if name.endswith("_strict"):  # the model must also choose to answer, by giving the space before the key
             probes = [Probe(probe.ids, probe.answer_length + 1) for probe in probes]
@@ -144,7 +149,9 @@ class Protocol:
         return 100 * sum(answers_exactly(model, probes)) / len(probes)
 
     def measure(self, model, name):
-        if name in (*CHAT_MEASURES, "by_position"):
+        if name in ANSWERS:
+            return self.chat(model, name)
+        if name in ("built_in_chat", "by_position"):
             return getattr(self, name)(model)
         if name in KL_MEASURES:
             return self.kl(model, name)

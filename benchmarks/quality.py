@@ -98,9 +98,9 @@ def share_for_equal_bytes(config, length):
     return config.keep_tokens + state_bytes / entry_bytes / closed_tokens
 
 
-def budgets(name, config, names):
+def budgets(name, config, names, longest):
     """The label of each row to be scored, and the changes to the student's configuration."""
-    lengths = {"4k": 4096, "longest": min(config.max_position_embeddings, LONGEST)}
+    lengths = {"4k": 4096, "longest": longest}
     if name == "tokens_no_state":
         return {f"{name}_{key}": {"keep_tokens": share_for_equal_bytes(config, n)} for key, n in lengths.items()}
     if not config.has_learned_shares:
@@ -156,7 +156,8 @@ def main():
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every model")
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="the students' `recurrence_backend`")
     usual = MEASURES + CHAT_MEASURES + KL_MEASURES
-    parser.add_argument("--measures", nargs="*", choices=usual + LONGEST_RECALL, default=usual)
+    parser.add_argument("--measures", nargs="*", choices=(*usual, *LONGEST_RECALL, "long_chat"), default=usual)
+    parser.add_argument("--longest", type=int, default=LONGEST, help="the most tokens in the longest measures")
     parser.add_argument("--budgets", nargs="+", choices=[*BUDGETS, "state_off"], default=["usual"])
     parser.add_argument("--share-text", action="store_true", help="later runs take the first one's calibration text")
     parser.add_argument("--trials", type=int, default=100, help="for each recall task, and for chat")
@@ -171,15 +172,17 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(arguments.teacher)
     teacher = AutoModelForCausalLM.from_pretrained(arguments.teacher, dtype=arguments.dtype).to(DEVICE)
     text, lambada = arguments.data / f"wiki.{arguments.split}.raw", arguments.data / "tasks/lambada_openai.jsonl"
-    protocol = Protocol(tokenizer, text, lambada, arguments.trials, teacher, FACT_SEEDS[arguments.split])
+    protocol = Protocol(
+        tokenizer, text, lambada, arguments.trials, teacher, FACT_SEEDS[arguments.split], arguments.longest
+    )
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
         usual_budget = {field: getattr(student.config, field) for field in ("keep_tokens", "window_only")}
-        for label, changes in budgets(name, student.config, arguments.budgets).items():
+        for label, changes in budgets(name, student.config, arguments.budgets, protocol.longest(student)).items():
             student.config.update(usual_budget | changes | {"recurrence_backend": arguments.backend})
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
             row |= protocol.score(student, arguments.measures) | {"trials": arguments.trials, "dtype": arguments.dtype}
-            row |= facts(student) | {"backend": student.last_backend}
+            row |= facts(student) | {"backend": student.last_backend, "longest": protocol.longest(student)}
             append_row(arguments.out, row)
             print(json.dumps(row), flush=True)
         torch.cuda.empty_cache()
