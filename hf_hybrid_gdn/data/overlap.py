@@ -45,10 +45,13 @@ def fingerprint(rows: Tensor) -> bytes:
 
 def overlaps(rows: Tensor, fingerprints: bytes) -> Tensor:
     """[n], true for each row that shares a passage with the fingerprinted text."""
-    known, hashes = np.unique(np.frombuffer(fingerprints, "<u4")), _hashes(rows).numpy()
-    matches, tries = np.isin(hashes, known).sum(1), (hashes % _ONE_IN == 0).sum(1)
+    # A long run leaves millions, for which NumPy's `unique` and `isin` take many times as long as a search.
+    known, hashes = np.sort(np.frombuffer(fingerprints, "<u4")), _hashes(rows).numpy().astype("<u4")
+    is_known = known.searchsorted(hashes, "right") > known.searchsorted(hashes, "left")
+    matches, tries = is_known.sum(1), (hashes % _ONE_IN == 0).sum(1)
     # The hashes have 31 bits, so the more text there was, the more of them match by chance.
-    by_chance = binom.sf(matches - 1, tries, min(len(known) * _ONE_IN / _PRIME, 1))
+    distinct = np.count_nonzero(np.diff(known)) + 1
+    by_chance = binom.sf(matches - 1, tries, min(distinct * _ONE_IN / _PRIME, 1))
     return torch.from_numpy((matches >= 2) & (by_chance < _FALSE_ALARMS))
 
 

@@ -102,6 +102,7 @@ def test_a_few_token_ids_are_used_alone_with_a_warning():
 
 def test_held_out_rows_are_never_trained_on():
     ids, generator = torch.arange(260).view(13, 20), torch.Generator().manual_seed(0)
-    text = read_calibration(ids, None, tiny.teacher().config, Recipe(steps=4, sequence_length=20, repeats=0), generator)
+    recipe = Recipe(steps=4, sequence_length=20, repeats=0)
+    text = read_calibration(TextSource(ids), None, tiny.teacher().config, recipe, generator)
     held_out = text.ids[: text.held_out]
     assert held_out.numel() and not torch.isin(text.long_rows(30, 2, generator), held_out).any()
