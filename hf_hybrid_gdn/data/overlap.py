@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from huggingface_hub import cached_assets_path
-from scipy.stats import binom
 from torch import Tensor
 
 from ..model.checkpoint.atomic import staged
@@ -45,6 +44,8 @@ def fingerprint(rows: Tensor) -> bytes:
 
 def overlaps(rows: Tensor, fingerprints: bytes) -> Tensor:
     """[n], true for each row that shares a passage with the fingerprinted text."""
+    from scipy.stats import binom  # every command imports this module, and few need SciPy
+
     # A long run leaves millions, for which NumPy's `unique` and `isin` take many times as long as a search.
     known, hashes = np.sort(np.frombuffer(fingerprints, "<u4")), _hashes(rows).numpy().astype("<u4")
     is_known = known.searchsorted(hashes, "right") > known.searchsorted(hashes, "left")
