@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..model import HybridGDNConfig
+from ..teachers.sampling import row_cache_bytes
 from .recipe import Recipe
 
 # The share of a device that a plan may fill, where there is a slower plan that needs less.
@@ -20,8 +21,8 @@ def alignment_bytes(config: HybridGDNConfig, recipe: Recipe, length: int) -> int
 
 def sampling_bytes(config: HybridGDNConfig, recipe: Recipe, itemsize: int) -> int:
     """Beside the teacher's weights, to write one row at a time."""
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * itemsize
-    return _LOGIT_BYTES // 2 + token_bytes * min(recipe.sequence_length, config.max_position_embeddings)
+    length = min(recipe.sequence_length, config.max_position_embeddings)
+    return _LOGIT_BYTES // 2 + row_cache_bytes(config, length, itemsize)
 
 
 def end_to_end_bytes(config: HybridGDNConfig, trained: int, tokens: int) -> dict[str, int]:

@@ -72,7 +72,9 @@ class EndToEnd:
 
     @property
     def memory_plan(self) -> str:
-        return "stream" if self.teacher.homes else "recompute" if self.recompute else "keep"
+        if self.teacher.homes:
+            return "stream"
+        return "recompute" if self.recompute else "keep"
 
     def run(self, blocks: Sequence[Block], hidden_states: Tensor, stand_ins: Mapping[int, StandIn]) -> Tensor:
         """The output of `blocks`, one after another, with the attention of some replaced."""

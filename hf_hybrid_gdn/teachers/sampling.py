@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
+from transformers import DynamicCache, DynamicLayer, PreTrainedConfig, PreTrainedModel, StaticCache
 
 from ..model import HybridGDNConfig
 from ..model.cache.layer_types import FULL
@@ -90,12 +90,14 @@ def _prompts(
     return prompts
 
 
+def row_cache_bytes(config: PreTrainedConfig, length: int, itemsize: int) -> int:
+    """The keys and values that writing one row of `length` tokens holds."""
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * length * itemsize
+
+
 def _batch_size(model: PreTrainedModel, length: int) -> int:
     config, device = model.config, model.device
-    per_row = (
-        2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * length * model.dtype.itemsize
-    )
-    per_row += 16 * config.vocab_size
+    per_row = row_cache_bytes(config, length, model.dtype.itemsize) + 16 * config.vocab_size
     if device.type != "cuda":
         return max(_CPU_CACHE_BYTES // per_row, 1)
     weights = sum(parameter.nbytes for parameter in model.parameters() if not parameter.is_meta)

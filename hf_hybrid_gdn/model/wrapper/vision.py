@@ -36,13 +36,14 @@ def whole_teacher_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return AutoConfig.for_model(**fields)
 
 
-def _decoder_name(whole: PreTrainedModel) -> str:
+def decoder_name(whole: PreTrainedModel) -> str:
+    """What a vision-language model's base model calls its text model. `whole` may be that base model itself."""
     return next(name for name, part in whole.base_model.named_children() if part is whole.get_decoder())
 
 
 def vision_weights(whole: PreTrainedModel) -> dict[str, Tensor]:
     """A vision-language teacher's tensors beside its text model, under the names that they have in a student."""
-    decoder = f"{VISION_PREFIX}{_decoder_name(whole)}."
+    decoder = f"{VISION_PREFIX}{decoder_name(whole)}."
     weights = whole.base_model.state_dict(prefix=VISION_PREFIX)
     return {name: tensor for name, tensor in weights.items() if not name.startswith(decoder)}
 
@@ -67,7 +68,7 @@ class Vision(nn.Module):
         whole_config = whole_teacher_config(config)
         whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole_config)](whole_config)
         inner = whole.base_model
-        self.decoder_name = _decoder_name(whole)
+        self.decoder_name = decoder_name(whole)
         del inner._modules[self.decoder_name], whole._modules["lm_head"]
         self._modules.update(inner._modules)
         self._parameters, self._buffers = inner._parameters, inner._buffers

@@ -7,7 +7,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
 from vllm.model_executor.models.transformers import TransformersMultiModalMoEForCausalLM
 
-from ...model.wrapper.vision import VISION_PREFIX, whole_teacher_config
+from ...model.wrapper.vision import VISION_PREFIX, decoder_name, whole_teacher_config
 from .model import StudentMixin
 
 
@@ -18,7 +18,7 @@ class HybridGDNWithPictures(StudentMixin, TransformersMultiModalMoEForCausalLM, 
         return teacher
 
     def _under_teachers_names(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        decoder = next(name for name, part in self.model.named_children() if part is self.model.get_decoder())
+        decoder = decoder_name(self.model)
         for name, tensor in weights:
             # Beside a memory that was saved alone, all the other tensors are the teacher's already.
             is_students = not self.secondary_weights or (name.startswith("model.layers.") and self.student.is_new(name))
