@@ -35,11 +35,16 @@ def register() -> None:
         """Transformers has one class for both kinds of student, and vLLM needs one for each."""
 
         def get_architectures(self) -> list[str]:
-            from hf_hybrid_gdn.serve.obstacles import vllm_takes_pictures
+            from hf_hybrid_gdn.serve.vllm.media import takes_pictures
 
-            if vllm_takes_pictures(self.hf_config, self.revision):
+            if takes_pictures(self.hf_config, self.revision):
                 self.hf_config.architectures = [PICTURES]
             return super().get_architectures()
+
+        def is_mm_prefix_lm(self, supports_multimodal: bool = True) -> bool:
+            from hf_hybrid_gdn.serve.vllm.media import sees_whole_pictures
+
+            return supports_multimodal and PICTURES in self.get_architectures() and sees_whole_pictures(self.hf_config)
 
     class CheckBeforeWorkersStart(VerifyAndUpdateConfig):
         @staticmethod
@@ -55,10 +60,12 @@ def register() -> None:
         def verify_and_update_config(vllm_config: Any) -> None:
             from hf_hybrid_gdn.serve.vllm.caches import match_prefixes_finely, note_recurrent_shapes
             from hf_hybrid_gdn.serve.vllm.limits import check_options
+            from hf_hybrid_gdn.serve.vllm.media import keep_pictures_whole
             from hf_hybrid_gdn.serve.vllm.teacher import check_teacher
 
             check_options(vllm_config)
             check_teacher(vllm_config)
+            keep_pictures_whole(vllm_config)
             match_prefixes_finely(vllm_config)
             note_recurrent_shapes(vllm_config)
 

@@ -22,14 +22,18 @@ QWEN_TOKENS |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|
 
 
 @torch.no_grad()
-def check(folder, processor, placeholder, memory_only=False):
+def check(folder, processor, placeholder, memory_only=False, **options):
     """The student of the teacher in `folder` answers as in Transformers, and a second picture changes the answer."""
-    student = families.student(folder / "teacher", calibration=tiny.tokens(4, 256), **engine.KINDS["tokens"])
+    student = families.student(
+        folder / "teacher", device="cpu", calibration=tiny.tokens(4, 256), **engine.KINDS["tokens"]
+    )
     student.save_pretrained(folder / "student", memory_only=memory_only)
     text = TEXT.format(placeholder)
-    pairs = [[Image.new("RGB", (32, 32), colour) for colour in ("red", second)] for second in ("blue", "white")]
-    with running(str(folder / "student"), limit_mm_per_prompt={"image": 2, "video": 0}) as llm:
-        results = [llm.generate({"prompt": text, "multi_modal_data": {"image": pair}}, greedy(6))[0] for pair in pairs]
+    # Not plain, so that a picture's tokens differ from one another.
+    first = Image.merge("RGB", [Image.linear_gradient("L").resize((32, 32)).rotate(turn) for turn in (0, 90, 180)])
+    pairs = [[first, second] for second in (first.rotate(90), Image.new("RGB", (32, 32), "white"))]
+    with running(str(folder / "student"), limit_mm_per_prompt={"image": 2, "video": 0}, **options) as llm:
+        results = llm.generate([{"prompt": text, "multi_modal_data": {"image": pair}} for pair in pairs], greedy(6))
 
     sums = []
     for pair, result in zip(pairs, results, strict=True):
@@ -69,3 +73,23 @@ def test_qwen_with_its_three_axes_of_positions(family, tmp_path):
     tiny.scramble(transformers.AutoModelForImageTextToText.from_config(config), 0).save_pretrained(tmp_path / "teacher")
     processor.save_pretrained(tmp_path / "teacher")
     check(tmp_path, processor, placeholder)
+
+
+@pytest.mark.gpu
+def test_gemma_3_sees_each_picture_whole(tmp_path):
+    special = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tiny.tokenizer().save_pretrained(tmp_path / "words")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "words", extra_special_tokens=special)
+    pictures = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    template = families.PICTURE_TEMPLATE.replace("<image>", special["boi_token"])
+    processor = transformers.Gemma3Processor(pictures, tokenizer, chat_template=template, image_seq_length=16)
+
+    fields = families.VISION_LANGUAGE["gemma3"]
+    text = fields["text_config"] | engine.SHAPE | {"vocab_size": len(tokenizer), "sliding_window": 24}
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in special.items()}
+    vision = fields["vision_config"] | {"patch_size": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=16, **ids)
+    tiny.scramble(transformers.AutoModelForImageTextToText.from_config(config), 0).save_pretrained(tmp_path / "teacher")
+    processor.save_pretrained(tmp_path / "teacher")
+    # A step ends inside a picture, unless that is prevented.
+    check(tmp_path, processor, special["boi_token"], max_num_batched_tokens=24)

@@ -42,10 +42,14 @@ class Call(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`decodes` has a sequence for each of the first tokens, drafts included. The other requests are in `prefills`."""
+    """`decodes` has a sequence for each of the first tokens, drafts included. The other requests are in `prefills`.
+
+    `pictures` is as `TokenLayout` has it, with the whole step as one row.
+    """
 
     decodes: Call | None
     prefills: list[Call]
+    pictures: Tensor | None = None
 
     @property
     def calls(self) -> list[Call]:
@@ -126,6 +130,19 @@ class BatchBuilder(AttentionMetadataBuilder):
             calls.append(Call(sequences, rows, self._columns(totals), spans, max(contexts[row] for row in group)))
         return calls
 
+    def _pictures(self, step: CommonAttentionMetadata) -> Tensor | None:
+        if not any((step.mm_req_doc_ranges or {}).values()):
+            return None
+        ends, contexts = step.query_start_loc_cpu.tolist(), step.seq_lens_cpu_upper_bound.tolist()
+        numbers = torch.full((1, step.num_actual_tokens), -1)
+        for row, ranges in step.mm_req_doc_ranges.items():
+            origin = ends[row + 1] - contexts[row]
+            for first, last in ranges:
+                # A request's ranges include those of its other steps.
+                if ends[row] <= origin + first < ends[row + 1]:
+                    numbers[0, origin + first : origin + last + 1] = origin + first
+        return numbers.to(self.device) if (numbers >= 0).any() else None
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
@@ -134,6 +151,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         batch = Batch(
             self._decodes(step, decode_tokens) if decode_tokens else None,
             self._prefills(step, decodes) if prefills else [],
+            self._pictures(step) if prefills else None,
         )
         batch = self.update_block_table(batch, step.block_table_tensor, step.slot_mapping)
         # vLLM's trial runs have only block 0. Its attention reads that under a mask, which would not hide a NaN.
@@ -147,7 +165,8 @@ class BatchBuilder(AttentionMetadataBuilder):
             return call._replace(sequences=call.sequences._replace(slots=slots))
 
         decodes = None if metadata.decodes is None else with_slots(metadata.decodes, self.slots)
-        return Batch(decodes, [with_slots(call, torch.empty_like(call.rows)) for call in metadata.prefills])
+        prefills = [with_slots(call, torch.empty_like(call.rows)) for call in metadata.prefills]
+        return metadata._replace(decodes=decodes, prefills=prefills)
 
 
 class TableBuilder(AttentionMetadataBuilder):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
+from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
 from vllm.model_executor.models.transformers import TransformersMultiModalMoEForCausalLM
 
@@ -12,6 +13,14 @@ from .model import StudentMixin
 
 
 class HybridGDNWithPictures(StudentMixin, TransformersMultiModalMoEForCausalLM, HasInnerState, IsHybrid):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        # Only this one tells the layers where the pictures are. That for hybrids adds the copies of prefix caching.
+        if vllm_config.model_config.is_mm_prefix_lm:
+            from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+            self.get_model_state_cls = lambda: DefaultModelState
+
     def _teacher_config(self) -> PreTrainedConfig:
         teacher = whole_teacher_config(self.student)
         teacher.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(teacher)].__name__]

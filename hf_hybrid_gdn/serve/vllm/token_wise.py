@@ -153,13 +153,18 @@ class TokenWiseLayer(ConvertedLayer):
         if (reach := bound.settings.reach) not in self.step.rotations:
             self.step.rotations[reach] = self.mixer.rotations(heads, rope, bound.settings, TokenLayout())[0]
 
-        rotations, step = self.step.rotations[reach], (metadata[self.open.name], metadata[self.place[0].name])
-        if bound.weights is None:
-            tokens = Tokens(query[None], torch.stack([key, value], 2)[None], rotations[None], extra_entry(heads, None))
-            self._with_pytorch(tokens.map(operator.itemgetter(0)), bound, *step, output)
-        else:
+        rotations, batch, table = self.step.rotations[reach], metadata[self.open.name], metadata[self.place[0].name]
+        if bound.weights is not None:
             flat = FlatTokens(query.contiguous(), key.contiguous(), value.contiguous(), rotations, sink_logits)
-            self._with_kernels(flat, bound, *step, output)
+            if batch.pictures is None:
+                self._with_kernels(flat, bound, batch, table, output)
+                return
+            # The kernels only look back.
+            self._with_kernels(flat, bound, batch._replace(prefills=[]), table, output)
+            batch = batch._replace(decodes=None)
+        extra = extra_entry(heads, batch.pictures)
+        tokens = Tokens(query[None], torch.stack([key, value], 2)[None], rotations[None], extra)
+        self._with_pytorch(tokens.map(operator.itemgetter(0)), bound, batch, table, output)
 
 
 def put_behind(attention: Any, layer: TokenWiseLayer) -> None:
