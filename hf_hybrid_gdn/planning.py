@@ -184,7 +184,7 @@ def plan(
     # As in a conversion: the teacher's own precision.
     dtype = dtype or getattr(teacher, "dtype", None) or design.checkpoint.dtype or torch.float32
     student, source = Sizes.of(config, dtype), Sizes.of(design.teacher, dtype)
-    room = Room.of(design, chosen, torch.float32 if on_cpu else torch.bfloat16)
+    room = Room.of(design, chosen.method, torch.float32 if on_cpu else torch.bfloat16, chosen.calibration is None)
     notes = [] if on_cpu else _notes_on_room(room, min(card_bytes, chosen.memory_cap(0) or card_bytes))
     if hasattr(design.checkpoint, "quantization_config"):
         notes.append("The teacher is quantised. Its weights are counted unpacked, as a conversion holds them.")

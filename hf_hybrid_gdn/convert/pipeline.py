@@ -16,7 +16,7 @@ from ..data.sources import TextSource
 from ..model import HybridGDNConfig, HybridGDNForCausalLM
 from ..model.checkpoint.companions import find_processor
 from ..model.checkpoint.files import Report
-from ..model.checkpoint.memory_only import unpacked_format
+from ..model.checkpoint.stock import unpacked_format
 from ..model.layers.mixer import Mixer
 from ..model.options import check_choice
 from ..teachers.loading import Source, is_finite, load_teacher
@@ -150,8 +150,6 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
 
     cap = memory_cap(options, device)
     stores = {} if together else other_gpus(options, device)
-    if selection.converted(design.teacher):
-        check_room(design, options, device)
 
     is_named = isinstance(source, str | os.PathLike)
     ranks, watch = Ranks(together), Stopwatch()
@@ -162,6 +160,9 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
                 design = dataclasses.replace(design, recipe=method.without_tokenizer(design.recipe))
             processor = _processor(options, design.teacher)
             given = ranks.broadcast(_given_text(options, design, tokenizer))
+            writes_text = given is None or given.is_scant
+            if selection.converted(design.teacher):
+                check_room(design, options, device, writes_text)
             stored = load_teacher(source, **options.hub)
             model = plain_copy(stored)
             origin = teacher_origin(source, options.hub) | ({"left_out": design.left_out} if design.left_out else {})
@@ -198,7 +199,7 @@ def run_conversion(model_class: type[HybridGDNForCausalLM], source: Source, opti
             if options.workspace is not None:
                 job = _with_workspace(job, method, options.workspace, given)
             text = given
-            if text is None or text.is_scant:
+            if text is None or writes_text:
                 with watch.stage("sampling"):
                     written = sample_stage(job, method)
                 text = written if text is None else written.with_rows(text.ids)

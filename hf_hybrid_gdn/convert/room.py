@@ -14,13 +14,14 @@ from ..utils.quantities import format_bytes
 from . import budget
 from .design import Design
 from .job import LESS_MEMORY
+from .methods.base import Method
 from .options import Options
 from .sizes import Sizes
 from .text.calibration import row_counts
 
 SLOW_WRITING = (
     "The teacher does not fit on the device, so it is streamed there for every token that it writes. "
-    "That can take hours: give your own text as `calibration`."
+    "That can take hours: give your own text as `calibration`, with at least an eighth of the recipe's `tokens`."
 )
 
 
@@ -33,10 +34,10 @@ class Room:
     host: int
 
     @classmethod
-    def of(cls, design: Design, options: Options, dtype: torch.dtype) -> "Room":
+    def of(cls, design: Design, method: Method, dtype: torch.dtype, writes_text: bool) -> "Room":
         """`dtype` is the precision on the device."""
-        config, recipe, method = design.student, design.recipe, options.method
-        context, writes_text = config.max_position_embeddings, options.calibration is None
+        config, recipe = design.student, design.recipe
+        context = config.max_position_embeddings
         student, teacher = Sizes.of(config, dtype), Sizes.of_teacher(config, dtype)
         length = min(recipe.sequence_length, context)
         train, held_out = row_counts(recipe, length)
@@ -97,11 +98,11 @@ def other_gpus(options: Options, device: torch.device) -> dict[torch.device, int
     return {torch.device("cuda", gpu): min(free[gpu], options.memory_cap(gpu) or free[gpu]) for gpu in others}
 
 
-def check_room(design: Design, options: Options, device: torch.device) -> None:
+def check_room(design: Design, options: Options, device: torch.device, writes_text: bool) -> None:
     available = min(device_memory(device), memory_cap(options, device) or math.inf)
     if math.isinf(available):
         return
-    room = Room.of(design, options, working_dtype(device))
+    room = Room.of(design, options.method, working_dtype(device), writes_text)
     if obstacle := room.obstacle(available):
         raise ValueError(obstacle)
     if "sampling" in room.streamed(available):

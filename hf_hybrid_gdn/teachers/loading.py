@@ -13,7 +13,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from ..model.checkpoint.memory_only import load_stock_model, sees_images
+from ..model.checkpoint.stock import GPTQMODEL_BACKENDS, load_stock_model, sees_images
 from ..utils.loading import config_fields, explaining_config, load_whole
 
 Source: TypeAlias = str | os.PathLike | PreTrainedModel
@@ -43,8 +43,8 @@ def teacher_config(teacher: Source, **hub: object) -> PreTrainedConfig:
     elif isinstance(teacher, PreTrainedModel):
         config = teacher.config
         _check_type(config.model_type)
-        if getattr(teacher, "quantization_method", None) == "compressed-tensors":
-            raise ValueError("A compressed-tensors model unpacks itself when it runs. Pass its Hub id or folder.")
+        if getattr(teacher, "quantization_method", None) in ("compressed-tensors", *GPTQMODEL_BACKENDS):
+            raise ValueError("This quantised model rewrites its weights once it is loaded. Pass its Hub id or folder.")
         if teacher.get_output_embeddings() is None:
             raise ValueError(
                 f"{type(teacher).__name__} has no language-modelling head. Load it with AutoModelForCausalLM."

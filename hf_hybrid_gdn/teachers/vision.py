@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedConfig
 
-from ..model.checkpoint.memory_only import sees_images
+from ..model.checkpoint.stock import sees_images
 from ..model.configuration_hybrid_gdn import NOT_INHERITED
 
 

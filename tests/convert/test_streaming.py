@@ -63,6 +63,15 @@ def test_plan_and_convert_agree_on_the_least_memory(tmp_path, monkeypatch):
     assert str(refusal.value) in note
 
 
+def test_a_short_text_does_not_spare_a_streamed_teacher_its_writing(tmp_path, monkeypatch):
+    AutoConfig.for_model("qwen3", **QWEN3_8B).save_pretrained(tmp_path)
+    monkeypatch.setattr(room, "working_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr(room, "device_memory", lambda device: 16e9)
+    options = {"calibration": ["A short text. " * 300], "tokenizer": tiny.tokenizer(), "device": "cpu"}
+    with pytest.warns(UserWarning, match="can take hours"), pytest.raises(OSError, match="safetensors"):
+        HybridGDNForCausalLM.from_teacher(tmp_path, recipe="standard", **options)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

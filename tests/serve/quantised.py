@@ -16,19 +16,35 @@ def _fp8(weight):
     return {"weight": codes.view_as(weight), "weight_scale_inv": scales[:, 0, :, 0]}, codes.float() * scales
 
 
-def _gptq(weight):
+def _four_bits(weight):
+    """Codes like `weight`, with 8 for zero; scales [groups, outputs]; and the weights that they stand for."""
     groups = weight.unflatten(1, (-1, GROUP))
     scales = (groups.abs().amax(2, keepdim=True) / 7).half()
     levels = (groups / scales).round()
-    words = ((levels.long() + 8).view(len(weight), -1, 8) << 4 * torch.arange(8)).sum(2).int()
-    zeros = torch.full((groups.shape[1], len(weight) // 8), 0x77777777, dtype=torch.int32)
+    return (levels.long() + 8).view_as(weight), scales[..., 0].T, levels * scales
+
+
+def _words(codes, order=range(8)):
+    return (codes.unflatten(1, (-1, 8))[..., list(order)] << 4 * torch.arange(8)).sum(2).int()
+
+
+def _gptq(weight):
+    codes, scales, rounded = _four_bits(weight)
     order = torch.arange(weight.shape[1], dtype=torch.int32) // GROUP
-    return {"qweight": words.T, "scales": scales[..., 0].T, "qzeros": zeros, "g_idx": order}, levels * scales
+    zeros = _words(torch.full(scales.shape, 7))
+    return {"qweight": _words(codes).T, "scales": scales, "qzeros": zeros, "g_idx": order}, rounded
+
+
+def _awq(weight):
+    codes, scales, rounded = _four_bits(weight)
+    zeros = _words(torch.full(scales.shape, 8))
+    return {"qweight": _words(codes.T, (0, 2, 4, 6, 1, 3, 5, 7)), "scales": scales, "qzeros": zeros}, rounded
 
 
 FORMATS = {
     "fp8": (_fp8, {"activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [GROUP, GROUP]}),
     "gptq": (_gptq, {"bits": 4, "group_size": GROUP, "desc_act": False, "sym": True}),
+    "awq": (_awq, {"bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}),
 }
 
 

@@ -71,6 +71,24 @@ def test_the_student_is_its_quantised_teacher_and_stays_small(kind, tmp_path):
     assert (whole(ids).logits - teacher(ids).logits).norm() < 0.5 * (original(ids).logits - teacher(ids).logits).norm()
 
 
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+@torch.no_grad()
+def test_a_student_of_gptq_or_awq_is_saved_as_its_memory_and_loads_the_same(method, tmp_path):
+    pytest.importorskip("gptqmodel")
+    teacher, folder, ids = tiny.teacher(**SHAPE, attention_bias=True), tmp_path / "teacher", tiny.tokens(2, 30)
+    teacher.save_pretrained(tmp_path / "plain")
+    teacher.load_state_dict(quantised_copy(tmp_path / "plain", folder, method), strict=False)
+    made = families.student(folder, **tiny.STUDENTS["tokens"])
+    made.save_pretrained(tmp_path / "out")
+    assert not stored_bytes(tmp_path / "out")
+    tiny.close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, made(ids).logits, 1e-5)
+    whole = AutoModelForCausalLM.from_pretrained(tmp_path / "out", keep_tokens=1, cache_bits=16)
+    # The weights are unpacked in fp16.
+    tiny.close(whole(ids).logits, teacher(ids).logits, 0.02)
+    with pytest.raises(ValueError, match="Hub id or folder"):
+        HybridGDNForCausalLM.from_teacher(AutoModelForCausalLM.from_pretrained(folder))
+
+
 @torch.no_grad()
 def test_gpt_oss_converts_from_mxfp4_as_it_is_published(tmp_path):
     folder, ids = tmp_path / "teacher", tiny.tokens(2, 30)

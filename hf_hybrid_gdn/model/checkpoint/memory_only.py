@@ -4,50 +4,21 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from ..wrapper.vision import vision_weights
 from .atomic import staged
 from .files import HubOptions
+from .stock import load_stock_model
 
 MEMORY_NAME = "memory.safetensors"
-# Transformers unpacks these itself on most machines, compressed-tensors on all, and they have no backward pass.
-_UNPACKED = ("fp8", "mxfp4", "compressed-tensors")
 _WHOLE = "Save the whole model instead."
-
-
-def sees_images(config: PreTrainedConfig) -> bool:
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
-
-
-def unpacked_format(config: PreTrainedConfig) -> dict[str, Any] | None:
-    """A checkpoint's `quantization_config`, if it is of a format whose weights are unpacked as they are loaded."""
-    fields = getattr(config, "quantization_config", None)
-    return fields if isinstance(fields, dict) and fields.get("quant_method") in _UNPACKED else None
-
-
-def load_stock_model(name: str | os.PathLike, hub: HubOptions, **options: object) -> PreTrainedModel:
-    """`from_pretrained` for any model that predicts text, also one that could take images."""
-    config = AutoConfig.from_pretrained(name, **hub)
-    if (packing := unpacked_format(config)) is not None:
-        config.quantization_config = packing | {"dequantize": True}
-        options["config"] = config
-    loader = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
-    return loader.from_pretrained(name, use_safetensors=True, **hub, **options)
 
 
 def inherited_weights(teacher: PreTrainedModel, student: PreTrainedConfig) -> dict[str, Tensor]:
