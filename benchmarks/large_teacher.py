@@ -1,6 +1,6 @@
 """A default conversion of a large teacher with random weights, shortened, and what the whole of it would take.
 
-    python benchmarks/large_teacher.py 32b --max-memory 80GiB --sampling-steps 60 --out large_teacher.jsonl
+    python benchmarks/large_teacher.py 32b --max-memory 79GiB --steps 12 --sampling-steps 30 --out large_teacher.jsonl
     python benchmarks/large_teacher.py 8b --max-memory 16GB --out large_teacher.jsonl
 
 Rows have their full length, but are random tokens. Each stage takes only a few of its steps, whose time is then scaled
@@ -22,9 +22,10 @@ from rows import append_row
 from shapes import DEVICE, SHAPES, build
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
-from hf_hybrid_gdn.convert import job, stages
+from hf_hybrid_gdn.convert import job, pipeline, stages
 from hf_hybrid_gdn.convert.design import design_for
 from hf_hybrid_gdn.convert.options import Options
+from hf_hybrid_gdn.convert.text.calibration import row_counts
 from hf_hybrid_gdn.teachers import sampling
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from hf_hybrid_gdn.training.stepping import Stepper
@@ -75,7 +76,8 @@ def sampling_seconds(teacher, recipe, steps, cap):
         sampling.continue_text(model, prompts, SAMPLE_LENGTH, torch.Generator(), lambda _: times.append(now()))
     step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times[:-1]))
     # Half of the text is samples, and half is chats about them.
-    batches = 2 * math.ceil((recipe.tokens + recipe.held_out_tokens) / SAMPLE_LENGTH / 2 / rows)
+    tokens = sum(row_counts(recipe, recipe.sequence_length)) * recipe.sequence_length
+    batches = 2 * math.ceil(tokens / SAMPLE_LENGTH / 2 / rows)
     return batches * SAMPLE_LENGTH * step
 
 
@@ -101,9 +103,11 @@ def main():
     ids = torch.randint(teacher.config.vocab_size, (32, whole.sequence_length))
 
     peaks, step_seconds = {}, {}
-    with watching(peaks, step_seconds):
+    # As for a teacher that is given by name. The host may have no room for a copy.
+    without_copy = mock.patch.object(pipeline, "_delivered", lambda student, *_, **__: student)
+    with watching(peaks, step_seconds), without_copy:
         report = HybridGDNForCausalLM.from_teacher(
-            teacher, calibration=ids, recipe=short, max_memory=arguments.max_memory, output_device="cpu"
+            teacher, calibration=ids, recipe=short, max_memory=arguments.max_memory
         ).conversion_report
     seconds = report["seconds"]
     # The survey and the alignment are scaled whole, though a part of their time does not grow.
@@ -114,6 +118,7 @@ def main():
         "polish": seconds["polish"]
         + statistics.mean(step_seconds["polish"][-ROUND:]) * (whole.polish_steps - short.polish_steps),
     }
+    print(seconds, peaks, scaled, flush=True)
     if arguments.sampling_steps:
         scaled["sampling"] = sampling_seconds(teacher, whole, arguments.sampling_steps, options.memory_cap(0))
 

@@ -29,8 +29,8 @@ LONGEST = 32768
 RECALL |= {f"{task}_longest": (task, None) for task in tasks.TASKS}
 LONGEST_RECALL = tuple(name for name in RECALL if name not in MEASURES)
 CHAT_MEASURES = ("chat", "built_in_chat")
-# The tokens of an answer, at most. A teacher that thinks by default does so in both.
-ANSWERS = {"chat": 96, "long_chat": 2048}
+# The most tokens in an answer, and the most requests. A teacher that thinks by default does so in both.
+ANSWERS = {"chat": (96, math.inf), "long_chat": (2048, 16)}
 KL_MEASURES = ("kl_4k", "kl_longest")
 # The facts to recall come from the seed, and the two splits must not share them.
 FACT_SEEDS = {"test": 0, "valid": 1}
@@ -58,10 +58,10 @@ class Protocol:
     def longest(self, model):
         return min(model.config.max_position_embeddings, self.most_tokens)
 
-    def answered(self, tokens):
+    def answered(self, tokens, most_requests):
         """Requests about passages of 300 to 900 tokens, each with the teacher's answer."""
         rng, requests = random.Random(0), []
-        for number in range(self.trials):
+        for number in range(min(self.trials, most_requests)):
             start = rng.randrange(100_000)
             passage = self.tokenizer.decode(self.ids[0, start : start + rng.randrange(300, 900)])
             requests.append(f"{passage}\n\n{REQUESTS[number % len(REQUESTS)]}")
@@ -73,7 +73,7 @@ class Protocol:
     def chat(self, model, name):
         """As `evaluate` scores chats, but several at a time: no token sees the pads behind it."""
         if name not in self.answers:
-            self.answers[name] = self.answered(ANSWERS[name])
+            self.answers[name] = self.answered(*ANSWERS[name])
         answered, divergences, agreements = self.answers[name], [], []
         at_once = 8 if model.device.type == "cuda" and name == "chat" else 1
         for first in range(0, len(answered), at_once):
@@ -90,7 +90,7 @@ class Protocol:
             divergences.append(F.kl_div(found, expected, reduction="none", log_target=True).sum(-1))
             agreements.append(found.argmax(-1) == expected.argmax(-1))
         kl, agreement = (torch.cat(each).float().mean().item() for each in (divergences, agreements))
-        return {"kl": round(kl, 4), "agreement": round(100 * agreement, 1)}
+        return {"kl": round(kl, 4), "agreement": round(100 * agreement, 1), "tokens": sum(map(len, divergences))}
 
     def kl(self, model, name):
         """On the rows of `ppl_4k`, or on two of `by_position`'s."""

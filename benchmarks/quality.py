@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 from protocol import CHAT_MEASURES, FACT_SEEDS, KL_MEASURES, LONGEST, LONGEST_RECALL, MEASURES, Protocol
+from reading import Whole, load_documents, score
 from rows import append_row
 from shapes import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -24,6 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe
 from hf_hybrid_gdn.convert import pipeline
 from hf_hybrid_gdn.convert.options import INITS
+from hf_hybrid_gdn.convert.sizes import Sizes
 from hf_hybrid_gdn.model.layers.token_wise import TokenWiseMixer
 from hf_hybrid_gdn.model.ops.backends import BACKENDS
 
@@ -57,10 +59,19 @@ RUNS = {
 MADE_ELSEWHERE = ("tokens_distilled",)
 # What a token-wise student is loaded with. In `all_4bit` it drops nothing, and is no more than a 4-bit cache.
 BUDGETS = {
-    "usual": {},
+    "usual": {"keep_tokens": 1 / 4},
     **{f"one_in_{count}": {"keep_tokens": 1 / count} for count in (2, 8, 16)},
     "all_4bit": {"keep_tokens": 1},
+    # With heads of 128 at 64K, the whole cache is then a thirty-second of the teacher's.
+    "stretch": {"keep_tokens": 0.087},
 }
+
+
+class Student(Whole):
+    def cache_bytes(self, cache):
+        config = self.model.config
+        states = 4 * config.head_dim**2 * config.num_key_value_heads * len(config.converted_layers)
+        return Sizes.of(config, torch.bfloat16).cache_bytes(cache.get_seq_length()) - states * config.window_only
 
 
 def rescaled(teacher):
@@ -100,14 +111,11 @@ def share_for_equal_bytes(config, length):
 
 def budgets(name, config, names, longest):
     """The label of each row to be scored, and the changes to the student's configuration."""
-    lengths = {"4k": 4096, "longest": longest}
     if name == "tokens_no_state":
-        return {f"{name}_{key}": {"keep_tokens": share_for_equal_bytes(config, n)} for key, n in lengths.items()}
+        return {name: {"keep_tokens": share_for_equal_bytes(config, longest)}}
     if not config.has_learned_shares:
         return {name: {}}
-    state_off = {"window_only": True, "keep_tokens": share_for_equal_bytes(config, lengths["longest"])}
-    choices = BUDGETS | {"state_off": state_off}
-    return {f"{name}_{each}".removesuffix("_usual"): choices[each] for each in names}
+    return {f"{name}_{each}".removesuffix("_usual"): BUDGETS[each] for each in names}
 
 
 def converted(name, seed, teacher, arguments):
@@ -158,7 +166,8 @@ def main():
     usual = MEASURES + CHAT_MEASURES + KL_MEASURES
     parser.add_argument("--measures", nargs="*", choices=(*usual, *LONGEST_RECALL, "long_chat"), default=usual)
     parser.add_argument("--longest", type=int, default=LONGEST, help="the most tokens in the longest measures")
-    parser.add_argument("--budgets", nargs="+", choices=[*BUDGETS, "state_off"], default=["usual"])
+    parser.add_argument("--budgets", nargs="+", choices=BUDGETS, default=["usual"])
+    parser.add_argument("--documents", nargs="+", type=Path, default=[], help="files from documents.py, a row for each")
     parser.add_argument("--share-text", action="store_true", help="later runs take the first one's calibration text")
     parser.add_argument("--trials", type=int, default=100, help="for each recall task, and for chat")
     parser.add_argument("--split", choices=("test", "valid"), default="test", help="tune on valid only")
@@ -177,14 +186,17 @@ def main():
     )
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
-        usual_budget = {field: getattr(student.config, field) for field in ("keep_tokens", "window_only")}
         for label, changes in budgets(name, student.config, arguments.budgets, protocol.longest(student)).items():
-            student.config.update(usual_budget | changes | {"recurrence_backend": arguments.backend})
+            student.config.update(changes | {"recurrence_backend": arguments.backend})
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
-            row |= protocol.score(student, arguments.measures) | {"trials": arguments.trials, "dtype": arguments.dtype}
-            row |= facts(student) | {"backend": student.last_backend, "longest": protocol.longest(student)}
-            append_row(arguments.out, row)
-            print(json.dumps(row), flush=True)
+            for path in arguments.documents:
+                append_row(arguments.out, row | score(Student(student), *load_documents(path))[0])
+            if arguments.measures:
+                row |= protocol.score(student, arguments.measures)
+                row |= {"trials": arguments.trials, "dtype": arguments.dtype, "longest": protocol.longest(student)}
+                row |= facts(student) | {"backend": student.last_backend}
+                append_row(arguments.out, row)
+                print(json.dumps(row), flush=True)
         torch.cuda.empty_cache()
 
 

@@ -1,122 +1,119 @@
-"""Scores a student and other ways to shrink its teacher's cache, on the prompts that rival_trials.py wrote.
+"""Scores other ways to shrink a teacher's cache, on the documents that documents.py wrote.
 
-    python benchmarks/rivals.py trials.safetensors teacher student fp8 grouped_4bit grouped_2bit --out rivals.jsonl
-    KVPRESS_VENV/bin/python benchmarks/rivals.py trials.safetensors kvzip kvzip_4bit --out rivals.jsonl
+    python benchmarks/rivals.py 32k.safetensors fp8 grouped_4bit grouped_2bit --out rivals.jsonl
+    KVPRESS_VENV/bin/python benchmarks/rivals.py 32k.safetensors kvzip kvzip_4bit --out rivals.jsonl
 
-Transformers' own quantised caches need `hqq` or `optimum-quanto`. The presses need an environment with `kvpress`
-alone. Each method compresses the context before it sees the ending, which holds the question.
+The presses are given the bytes of a default student, and need an environment with `kvpress` alone. Students are scored
+on the same file by `quality.py --documents`.
 """
 
 import argparse
-import gc
-import json
-import statistics
-import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-import transformers
-from rival_methods import METHODS, build
+from reading import BYTES_AN_ELEMENT, DEVICE, DTYPE, Whole, load_documents, score
+from rounded_caches import Fp8, Grouped, size_share
 from rows import append_row
-from safetensors import safe_open
-from tqdm import tqdm
+from transformers import AutoModelForCausalLM, DynamicCache
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Those that need neither trained weights nor the question. `ada_` lets the heads of a layer share its budget.
+_SCORERS = {
+    "expected_attention": "ExpectedAttentionPress",
+    "compactor": "CompactorPress",
+    "keydiff": "KeyDiffPress",
+    "snapkv": "SnapKVPress",
+    "tova": "TOVAPress",
+}
+PRESSES = {"kvzip": "KVzipPress", "streaming": "StreamingLLMPress", **_SCORERS}
+PRESSES |= {f"ada_{name}": press for name, press in _SCORERS.items()}
+ROUNDED = {"fp8": Fp8(), "grouped_4bit": Grouped(4), "grouped_2bit": Grouped(2)}
+# A press that keeps more tokens, in 4 bits.
+PRESSED_AND_ROUNDED = {f"{name}_4bit": name for name in PRESSES}
 
 
-class Reader:
-    """Reads prompts with one method, and notes what their contexts cost."""
+class Pressed(Whole):
+    """Where heads keep uneven counts, kvpress only marks the rest. They are masked, and counted as freed."""
 
-    def __init__(self, method, context_tokens):
-        self.method = method
-        self.context_tokens = context_tokens
-        self.seconds = []
-        self.cache_bytes = None
-        self.peak_bytes = None
+    def __init__(self, model, name, kept_share):
+        import kvpress
+
+        super().__init__(model)
+        self.press = getattr(kvpress, PRESSES[name])(compression_ratio=1 - kept_share)
+        if name.startswith("ada_"):
+            self.press = kvpress.AdaKVPress(self.press)
+        self.attentions, self.kept = [block.self_attn for block in model.model.layers], {}
+        for attention in self.attentions:
+            attention.register_forward_pre_hook(self.before_attention, with_kwargs=True)
+
+    def before_attention(self, attention, args, kwargs):
+        # kvpress would rotate the queries even of a layer that has no RoPE.
+        if not getattr(attention, "use_rope", True):
+            cos, sin = kwargs["position_embeddings"]
+            kwargs["position_embeddings"] = torch.ones_like(cos), torch.zeros_like(sin)
+        if attention in self.kept:
+            mask, kept = kwargs["attention_mask"], self.kept[attention]
+            kept = F.pad(kept, (0, mask.shape[-1] - kept.shape[-1]), value=True)
+            kwargs["attention_mask"] = mask & kept.repeat_interleave(attention.num_key_value_groups, 1)[:, :, None]
+        return args, kwargs
 
     def prefill(self, context):
-        if context.is_cuda:
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        cache = self.method.prefill(context)
-        if context.is_cuda:
-            torch.cuda.synchronize()
-            self.peak_bytes = torch.cuda.max_memory_allocated()
-        self.seconds.append(time.perf_counter() - start)
-        self.cache_bytes = self.method.cache_bytes(cache)
+        cache, self.kept = DynamicCache(), {}
+        with self.press(self.model):
+            self.model.model(input_ids=context, past_key_values=cache)
+        for attention, layer in zip(self.attentions, cache.layers, strict=True):
+            self.kept[attention] = torch.ones(layer.keys.shape[:3], dtype=torch.bool, device=DEVICE)
+            # Its own way to hide them, a key that no query matches, can fail for this many queries.
+            if (dropped := vars(attention).pop("masked_key_indices", None)) is not None:
+                self.kept[attention][tuple(dropped)] = False
         return cache
 
-    @torch.no_grad()
-    def predict(self, ids):
-        """The log-probabilities for each token of the ending but its first, and those tokens."""
-        context, ending = ids[None].to(DEVICE).tensor_split([self.context_tokens], 1)
-        cache = self.prefill(context)
-        # A cache that has dropped tokens no longer knows how many there were.
-        positions = torch.arange(self.context_tokens, len(ids) - 1, device=DEVICE)[None]
-        logits = self.method.model(input_ids=ending[:, :-1], past_key_values=cache, position_ids=positions).logits
-        return logits[0].float().log_softmax(-1).cpu(), ending[0, 1:].cpu()
+    def cache_bytes(self, cache):
+        entries = sum(int(kept.sum()) for kept in self.kept.values())
+        return entries * 2 * BYTES_AN_ELEMENT * cache.layers[0].keys.shape[-1]
 
 
-def text_scores(reader, passages, expected):
-    losses, divergences = [], []
-    for ids, teacher in zip(tqdm(passages), expected, strict=True):
-        found, targets = reader.predict(ids)
-        losses.append(F.nll_loss(found, targets))
-        divergences.append(F.kl_div(found, teacher, reduction="batchmean", log_target=True))
-    return {
-        "passages": len(passages),
-        "perplexity": round(torch.stack(losses).mean().exp().item(), 3),
-        "kl": round(torch.stack(divergences).mean().item(), 4),
-    }
+class Rounded:
+    """Another method, whose cache is then rounded."""
+
+    def __init__(self, method, rounding):
+        self.method = method
+        self.model = method.model
+        self.rounding = rounding
+
+    def prefill(self, context):
+        cache = self.method.prefill(context)
+        for layer in cache.layers:
+            self.rounding.apply(layer.keys, layer.values)
+        return cache
+
+    def cache_bytes(self, cache):
+        return round(self.method.cache_bytes(cache) * size_share(self.rounding, cache.layers[0].keys.shape[2]))
 
 
-def recall(reader, prompts, scored):
-    """A 1 for each prompt whose whole answer greedy decoding would give, so that methods can be compared in pairs."""
-    outcomes = ""
-    for ids, wanted in zip(tqdm(prompts), scored, strict=True):
-        found, targets = reader.predict(ids)
-        hits = found.argmax(-1) == targets
-        outcomes += "1" if hits[wanted[1:]].all() else "0"
-    return outcomes
-
-
-def score(name, trials):
-    metadata = trials.metadata()
-    passages, expected = trials.get_tensor("passages"), trials.get_tensor("expected")
-    context_tokens = passages.shape[1] - expected.shape[1] - 1
-    reader = Reader(build(name, metadata, DEVICE), context_tokens)
-
-    row = {"teacher": metadata["teacher"], "split": metadata["split"], "length": passages.shape[1], "method": name}
-    row |= text_scores(reader, passages, expected)
-    row["recall"] = {
-        task: recall(reader, trials.get_tensor(f"{task}.ids"), trials.get_tensor(f"{task}.scored"))
-        for task in metadata["tasks"].split()
-    }
-    return row | {
-        "cache_bytes": reader.cache_bytes,
-        "peak_bytes": reader.peak_bytes,
-        "prefill_seconds": round(statistics.median(reader.seconds), 3),
-        "device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "cpu",
-        "threads": torch.get_num_threads(),
-        "transformers": transformers.__version__,
-    }
+def build(name, about):
+    teacher = AutoModelForCausalLM.from_pretrained(about["teacher"], dtype=DTYPE).to(DEVICE)
+    if name in ROUNDED:
+        return Rounded(Whole(teacher), ROUNDED[name])
+    if name in PRESSES:
+        return Pressed(teacher, name, about["student_share"])
+    # With no exact window, the share of the bytes does not depend on how many tokens the press keeps.
+    rounding = Grouped(4, window=0)
+    kept_share = min(about["student_share"] * 16 / rounding.bits_an_element, 1)
+    return Rounded(Pressed(teacher, PRESSED_AND_ROUNDED[name], kept_share), rounding)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("trials", type=Path)
-    parser.add_argument("methods", nargs="+", choices=METHODS)
+    parser.add_argument("documents", type=Path)
+    parser.add_argument("methods", nargs="+", choices=[*ROUNDED, *PRESSES, *PRESSED_AND_ROUNDED])
     parser.add_argument("--out", type=Path, required=True)
     arguments = parser.parse_args()
 
-    with safe_open(arguments.trials, "pt") as trials:
-        for name in arguments.methods:
-            gc.collect()  # a press and its model refer to each other, and would count towards the next one's peak
-            row = score(name, trials)
-            append_row(arguments.out, row)
-            print(json.dumps(row), flush=True)
+    tensors, about = load_documents(arguments.documents)
+    for name in arguments.methods:
+        row, _ = score(build(name, about), tensors, about)
+        append_row(arguments.out, row | {"method": name})
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ _LONGEST_SPAN, _GIVEN = 192, 4
 # From Unicode's private use area: where a chat's document and its answers go.
 _GAP = "\ue000"
 _KEYS = {"passkey": 1, "multikey": 4}
-_NOUNS = (
+NOUNS = (
     *("anchor", "badger", "candle", "desert", "engine", "forest", "garden", "hammer", "island", "jacket", "kettle"),
     *("ladder", "mirror", "needle", "orange", "pillow", "rabbit", "silver", "tunnel", "valley", "window", "yellow"),
 )
@@ -57,14 +57,14 @@ def _numbers(rng: random.Random, count: int) -> list[int]:
 
 
 def _many_values(rng: random.Random) -> Puzzle:
-    owner, values, asked = rng.choice(_NOUNS), _numbers(rng, 4), rng.randrange(4)
+    owner, values, asked = rng.choice(NOUNS), _numbers(rng, 4), rng.randrange(4)
     facts = [f"\nOne of the serial numbers of the {owner} is {value}.\n" for value in values]
     known = ", ".join(str(value) for value in values if value != values[asked])
     return Puzzle(facts, asked, [f"\nThe four serial numbers of the {owner} are {known} and", f" {values[asked]}"])
 
 
 def _many_queries(rng: random.Random) -> Puzzle:
-    numbers = dict(zip(rng.sample(_NOUNS, 4), _numbers(rng, 4), strict=True))
+    numbers = dict(zip(rng.sample(NOUNS, 4), _numbers(rng, 4), strict=True))
     facts = [f"\nThe serial number of the {owner} is {value}.\n" for owner, value in numbers.items()]
     wanted = rng.sample(list(numbers), 3)
     ending = []
@@ -86,7 +86,7 @@ def _variable_tracking(rng: random.Random) -> Puzzle:
 
 
 def _common_words(rng: random.Random) -> Puzzle:
-    words = rng.sample(_NOUNS, 13)
+    words = rng.sample(NOUNS, 13)
     common, rare = words[:3], words[3:]
     votes = 6 * common + rare
     rng.shuffle(votes)
@@ -95,7 +95,7 @@ def _common_words(rng: random.Random) -> Puzzle:
 
 
 def _records(rng: random.Random) -> Puzzle:
-    codes = dict(zip(rng.sample(_NOUNS, 16), rng.sample(range(1000, 10_000), 16), strict=True))
+    codes = dict(zip(rng.sample(NOUNS, 16), rng.sample(range(1000, 10_000), 16), strict=True))
     table = "".join(f"\nLocker {name}: {code}" for name, code in codes.items())
     name = rng.choice(list(codes))
     return Puzzle([f"{table}\n\n"], 0, [f"\nLocker {name}:", f" {codes[name]}"])
@@ -141,7 +141,7 @@ def _as_text(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> str:
 def _turns_probe(tokenizer: Tokenizer, filler: Tensor, length: int, depth: float, generator: torch.Generator) -> Probe:
     """Each turn asks for another fact, and all must be right. The last asks for the one at `depth`."""
     rng = random.Random(int(torch.randint(2**62, (), generator=generator)))
-    prices = dict(zip(rng.sample(_NOUNS, 4), rng.sample(range(100, 1000), 4), strict=True))
+    prices = dict(zip(rng.sample(NOUNS, 4), rng.sample(range(100, 1000), 4), strict=True))
     depths = [rng.random(), rng.random(), rng.random(), depth]
     facts = [
         (at, f"\nThe {item} costs {price} coins.\n") for at, (item, price) in zip(depths, prices.items(), strict=True)
