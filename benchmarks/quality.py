@@ -68,10 +68,14 @@ BUDGETS = {
 
 
 class Student(Whole):
+    def __init__(self, model):
+        super().__init__(model)
+        self.sizes = Sizes.of(model.config, torch.bfloat16)
+
     def cache_bytes(self, cache):
         config = self.model.config
         states = 4 * config.head_dim**2 * config.num_key_value_heads * len(config.converted_layers)
-        return Sizes.of(config, torch.bfloat16).cache_bytes(cache.get_seq_length()) - states * config.window_only
+        return self.sizes.cache_bytes(cache.get_seq_length()) - states * config.window_only
 
 
 def rescaled(teacher):

@@ -24,7 +24,7 @@ SHAPES = {
     "tiny": ("llama", (49152, 64, 128, 4, 2, 1, 32, True)),  # to try a script out
 }
 MODELS = ("tokens", "tokens_one_in_8", "heads", "student", "window", "teacher", "fast_teacher", "qwen3_5", "fla")
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def head_wise(teacher):
