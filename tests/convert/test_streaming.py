@@ -7,6 +7,7 @@ from transformers import AutoConfig
 from hf_hybrid_gdn import HybridGDNForCausalLM, Recipe, plan
 from hf_hybrid_gdn.cli import comparison
 from hf_hybrid_gdn.convert import end_to_end, room, stages
+from hf_hybrid_gdn.convert.options import Options
 from hf_hybrid_gdn.teachers import teacher as teachers
 from hf_hybrid_gdn.teachers.streaming import block_homes
 from tests import families, tiny
@@ -47,6 +48,16 @@ def test_other_gpus_are_filled_before_the_host():
     first, second, host = map(torch.device, ("cuda:1", "cuda:2", "cpu"))
     assert block_homes([10] * 6, 41, {first: 25, second: 10}) == {5: first, 4: first, 3: second, 2: host, 1: host}
     assert block_homes([10] * 6, 0, {first: 25}) == {}
+
+
+def test_only_the_named_gpus_hold_blocks_and_within_their_limits(monkeypatch):
+    monkeypatch.setattr(room, "get_max_memory", lambda: {0: 80, 1: 30, 2: 50, "cpu": 500})
+    working, second, third = (torch.device("cuda", index) for index in range(3))
+    assert room.other_gpus(Options(), working) == {}
+    assert room.other_gpus(Options(device_map="auto"), working) == {second: 30, third: 50}
+    assert room.other_gpus(Options(max_memory={0: 10, 2: 20}), working) == {third: 20}
+    with pytest.raises(ValueError, match="GPU 3, which is not here"):
+        room.other_gpus(Options(max_memory={0: 10, 3: 20}), working)
 
 
 def test_plan_and_convert_agree_on_the_least_memory(tmp_path, monkeypatch):
