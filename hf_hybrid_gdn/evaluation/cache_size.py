@@ -9,8 +9,7 @@ from transformers import PreTrainedModel
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
-    # A quantised tensor gives the size of what it stands for. Its own bytes are in the tensors that it wraps.
-    if isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__"):
+    if isinstance(value, Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:

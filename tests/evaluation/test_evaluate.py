@@ -9,7 +9,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_hybrid_gdn import HybridGDNForCausalLM, evaluate
 from hf_hybrid_gdn.data.passkeys import Probe
-from hf_hybrid_gdn.evaluation.cache_size import bytes_held
 from hf_hybrid_gdn.evaluation.measures import answers_exactly
 from tests import tiny
 
@@ -49,17 +48,6 @@ def test_cache_bytes():
     per_token, state = 2 * 2 * 8 * 4, (4 * 8 * 8 + 96 * 4) * 4
     assert result.teacher.cache_bytes == {n: 4 * n * per_token for n in (100, 300)}
     assert result.model.cache_bytes == {n: n * per_token + 3 * state for n in (100, 300)}
-
-
-def test_a_quantised_cache_counts_as_what_it_stores():
-    class Packed(torch.Tensor):
-        def __tensor_flatten__(self):
-            return ["codes", "scales"], None
-
-    keys = torch.zeros(4, 64).as_subclass(Packed)
-    keys.codes = torch.zeros(4, 32, dtype=torch.uint8)
-    keys.scales = torch.zeros(4, dtype=torch.float16)
-    assert bytes_held({"layers": [keys]}) == 4 * 32 + 4 * 2
 
 
 def test_exact_answers_are_those_of_greedy_decoding(model):
