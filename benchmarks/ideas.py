@@ -1,8 +1,8 @@
 """Tries changes to the default recipe on validation documents, at a size at which the default loses much.
 
-    python benchmarks/documents.py DATA TEACHER --length 65536 --count 8 --split valid --file valid.safetensors --out ...
     python benchmarks/ideas.py DATA valid.safetensors --teacher TEACHER --out ideas.jsonl
 
+documents.py writes that file, with `--length 65536 --split valid`.
 The teacher writes once, and the layers are aligned once. Each idea then has a polish of its own.
 """
 
@@ -30,6 +30,8 @@ IDEAS = {
     "far_gaps": {"polish_reach": 65536},
     "long_rows": {"polish_length": 16384},
 }
+# In the bytes of the stretch. It is only another way to load the default student.
+SHORT_WINDOW = {"window": 128, "keep_tokens": 0.094}
 
 
 def once(function):
@@ -68,34 +70,14 @@ def main():
         changes = dict(IDEAS[idea])
         with mock.patch.object(relaxation, "_BUDGETS", changes.pop("budgets", relaxation._BUDGETS)):
             student = HybridGDNForCausalLM.from_teacher(teacher, recipe=Recipe.named("standard", **changes))
-        row = {"idea": idea, "usual_chat": protocol.measure(student, "chat")} | facts(student)
-        student.config.update(BUDGETS["stretch"])
-        row |= {"chat": protocol.measure(student, "chat")} | score(
-            Student(student), *load_documents(arguments.documents)
-        )[0]
-        append_row(arguments.out, row)
-        show(row)
-        if idea == "default":
-            # In the same bytes. It needs no polish of its own.
-            student.config.update({"window": 128, "keep_tokens": 0.094})
-            row = {"idea": "short_window", "chat": protocol.measure(student, "chat")}
-            append_row(arguments.out, row := row | score(Student(student), *load_documents(arguments.documents))[0])
-            show(row)
+        usual = facts(student) | {"usual_chat": protocol.measure(student, "chat")}
+        sizes = {idea: BUDGETS["stretch"]} | ({"short_window": SHORT_WINDOW} if idea == "default" else {})
+        for name, size in sizes.items():
+            student.config.update(size)
+            row, _ = score(Student(student), *load_documents(arguments.documents))
+            row |= {"idea": name, "chat": protocol.measure(student, "chat")}
+            append_row(arguments.out, row | usual if name == idea else row)
         del student
-
-
-def show(row):
-    rates = {task: "".join(row[task]).count("1") for task in ("keys", "serials", "records", "copy")}
-    means = {name: round(sum(row[name]) / len(row[name]), 4) for name in ("kl", "answer_loss")}
-    print(
-        "\n@",
-        row["idea"],
-        rates,
-        means,
-        row["chat"]["kl"],
-        row.get("usual_chat", {}).get("kl"),
-        row.get("seconds", {}).get("total"),
-    )
 
 
 if __name__ == "__main__":

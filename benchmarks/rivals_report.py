@@ -1,46 +1,48 @@
-"""Draws quality against cache size, from the rows that rivals.py wrote for one teacher and length.
+"""Draws quality against cache size, from the rows of students and rivals on long documents.
 
-python benchmarks/rivals_report.py rivals.jsonl rivals.png
+python benchmarks/rivals_report.py results/documents.jsonl rivals.png
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter, ScalarFormatter
+from matplotlib.ticker import PercentFormatter
 from rows import read_rows
 
-# Each method's label and marker. The teacher is the yardstick and has no point.
+# Each method's label, marker and colour. The teacher is the yardstick and has no point.
 METHODS = {
-    "student": ("student", "*"),
-    "student_one_in_2": ("student at keep_tokens=1/2", "*"),
-    "student_one_in_8": ("student at keep_tokens=1/8", "*"),
-    "fp8": ("fp8 cache", "P"),
-    "quanto_4bit_by_channel": ("Transformers' 4-bit cache", "^"),
-    "grouped_4bit": ("4.5-bit cache", ">"),
-    "grouped_2bit": ("2.5-bit cache", "<"),
-    "quanto_2bit_by_channel": ("Transformers' 2-bit cache", "v"),
-    "kvzip": ("KVzip", "o"),
-    "kvzip_4bit": ("KVzip in 4 bits", "X"),
-    "streaming": ("StreamingLLM", "s"),
-    "expected_attention": ("Expected Attention", "D"),
+    "tokens": ("the student", "*", "C3"),
+    "fp8": ("fp8 cache", "P", "C0"),
+    "grouped_4bit": ("4.5-bit cache", ">", "C1"),
+    "grouped_2bit": ("2.5-bit cache", "<", "C2"),
+    "kvzip": ("KVzip", "o", "C4"),
+    "kvzip_4bit": ("KVzip in 4 bits", "X", "C5"),
 }
+PANELS = [("HuggingFaceTB/SmolLM3-3B", 32768), ("HuggingFaceTB/SmolLM2-135M-Instruct", 8192)]
+
+
+def by_method(rows, teacher, length):
+    own = [row for row in rows if (row["teacher"], row["length"]) == (teacher, length)]
+    return {row.get("method") or row["run"]: row for row in own}
 
 
 def draw(rows):
-    teacher = rows["teacher"]
-    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
-    panel = figure.subplots()
-    for name, (label, marker) in METHODS.items():
-        if row := rows.get(name):
-            share = row["cache_bytes"] / teacher["cache_bytes"]
-            panel.plot(share, row["kl"], marker, markersize=15 if marker == "*" else 7, label=label)
-    panel.set(title=f"{teacher['teacher'].split('/')[-1]} at {teacher['length']:,} tokens", yscale="log")
-    panel.set(xlabel="cache, of the teacher's", ylabel="KL from the teacher (lower is better)")
-    panel.set_xlim(left=0)
-    panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    panel.yaxis.set_major_formatter(ScalarFormatter())
-    figure.legend(loc="outside right center", frameon=False)
+    figure, points = Figure(figsize=(8.5, 3.2), layout="constrained"), {}
+    panels = figure.subplots(1, len(PANELS), sharey=True)
+    for panel, (teacher, length) in zip(panels, PANELS, strict=True):
+        found = by_method(rows, teacher, length)
+        for name, (label, marker, colour) in METHODS.items():
+            if row := found.get(name):
+                share, kl = row["cache_bytes"] / found["teacher"]["cache_bytes"], statistics.mean(row["kl"])
+                (points[label],) = panel.plot(share, kl, marker, color=colour, markersize=15 if marker == "*" else 7)
+        panel.set(title=f"{teacher.split('/')[-1]} at {length // 1024}K", yscale="log")
+        panel.set(xlabel="cache, of the teacher's", xlim=(0, 0.55))
+        panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    panels[0].set_ylabel("KL from the teacher (lower is better)")
+    panels[0].yaxis.set_major_formatter("{x:g}")
+    figure.legend(points.values(), points, loc="outside right center", frameon=False)
     return figure
 
 
@@ -49,8 +51,7 @@ def main():
     parser.add_argument("rows", type=Path)
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
-    rows = {row["method"]: row for row in read_rows(arguments.rows)}
-    draw(rows).savefig(arguments.picture, dpi=100)
+    draw(read_rows(arguments.rows)).savefig(arguments.picture, dpi=100)
 
 
 if __name__ == "__main__":

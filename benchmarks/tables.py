@@ -11,8 +11,9 @@ import re
 import statistics
 from pathlib import Path
 
-from rivals_report import METHODS
+from rivals_report import METHODS, PANELS, by_method
 from rows import read_rows
+from scipy import stats
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,10 +23,16 @@ _MARKED = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?=<!-- end 
 PPL, PPL_4K = ("PPL", "ppl", ".2f"), ("PPL 4K", "ppl_4k", ".2f")
 LAMBADA = ("LAMBADA", "lambada", ".1f")
 CHAT_KL, CHAT_AGREEMENT = ("chat KL", "chat.kl", ".4f"), ("same next token, %", "chat.agreement", ".1f")
-KL_4K, KL_8K = ("KL 4K", "kl_4k", ".4f"), ("KL 8K", "kl_longest", ".4f")
+KL_8K = ("KL 8K", "kl_longest", ".4f")
+ON_DOCUMENTS = [
+    ("cache", "share", ".1%"),
+    ("KL", "kl", ".4f"),
+    ("recall, %", "recall", ""),
+    ("copying, %", "copying", ""),
+]
 CACHE = [("cache at 8K", "cache_8k", ".1%"), ("its growth", "growth", ".1%")]
-TASKS = {"multikey": "one of four keys", "multiquery": "three keys", "multivalue": "a fourth value"}
-TASKS |= {"common_words": "common words", "records": "records"}
+TASKS = {"passkey": "key", "multikey": "one of four keys", "multiquery": "three keys"}
+TASKS |= {"multivalue": "a fourth value", "common_words": "common words", "records": "records"}
 BUDGETS = {
     "`keep_tokens=1`, a plain 4-bit cache": ("tokens_all_4bit", 1),
     "**`keep_tokens=1/4`, the default**": ("tokens", 1 / 4),
@@ -70,64 +77,88 @@ def by_budget():
     return {"teacher, in bf16": teacher} | students
 
 
-def headline():
-    return table(dict(list(by_budget().items())[:4]), [*CACHE, PPL_4K, CHAT_KL, CHAT_AGREEMENT])
-
-
 def budgets():
-    at_8k = ("PPL 8K", "by_position.all", ".2f")
     on_cpu = figures("quality_cpu", run="tokens_quick") | figures("sizes", keep_tokens=1 / 4)
     students = by_budget() | {"the default, converted on a CPU": on_cpu}
-    return table(students, [*CACHE, PPL_4K, at_8k, KL_8K, CHAT_KL, CHAT_AGREEMENT])
+    return table(students, [*CACHE, PPL_4K, KL_8K, CHAT_KL])
 
 
-def seeds():
-    lines = {
-        f"seed {seed}": {"usual": token_wise("tokens", seed), "eighth": token_wise("tokens_one_in_8", seed)}
-        for seed in (1, 2)
-    }
-    columns = [(title, f"usual.{path}", form) for title, path, form in (PPL_4K, CHAT_KL)]
-    columns += [(f"{title} at 1/8", f"eighth.{path}", form) for title, path, form in (PPL_4K, CHAT_KL)]
-    return table(lines, columns)
+def larger():
+    lines = {}
+    for teacher in ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"):
+        own, theirs = (figures("quality_larger", teacher=teacher, run=run) for run in ("tokens", "teacher"))
+        lines[teacher.split("/")[-1]] = own | {"theirs": theirs}
+    perplexities = [("teacher's PPL 32K", "theirs.by_position.all", ".3f"), ("student's", "by_position.all", ".3f")]
+    return table(lines, [*perplexities, CHAT_KL, CHAT_AGREEMENT])
 
 
-def recall_4k():
-    lines = {"teacher": figures("quality_gpu", run="teacher", dtype=None)}
-    lines |= {"the default": token_wise("tokens"), "`keep_tokens=1/8`": token_wise("tokens_one_in_8")}
-    tasks = [(title, f"{task}_4k", ".0f") for task, title in ({"key": "key"} | TASKS).items()]
-    return table(lines, [PPL, LAMBADA, *tasks])
+def granite():
+    teacher = "ibm-granite/granite-4.0-350m"
+    runs = {"teacher": "teacher", "student": "tokens"}
+    lines = {label: figures("quality_larger", teacher=teacher, run=run) for label, run in runs.items()}
+    return table(lines, [(title, f"{task}_longest", ".0f") for task, title in TASKS.items()])
 
 
-def recall_32k():
-    lines = {"teacher": figures("quality_larger", run="teacher")}
-    lines["the default"] = figures("quality_larger", run="tokens")
-    tasks = [(title, f"{task}_longest", ".0f") for task, title in ({"passkey": "key"} | TASKS).items()]
-    return table(lines, [PPL_4K, ("PPL 32K", "by_position.all", ".2f"), CHAT_KL, *tasks])
+def rates(row, tasks):
+    """The share right in each document."""
+    each = ["".join(marks) for marks in zip(*(row[task] for task in tasks), strict=True)]
+    return [marks.count("1") / len(marks) for marks in each]
 
 
-def state():
-    runs = {"with the state": "tokens"}
-    runs |= {"without, in its bytes at 4K": "tokens_no_state_4k", "the same at 8K": "tokens_no_state_longest"}
-    lines = {label: token_wise(run, 1) for label, run in runs.items()}
-    return table(lines, [("`keep_tokens`", "keep_tokens", ".3f"), KL_4K, KL_8K, CHAT_KL])
+def beside_teacher(row, teacher):
+    """A row's figures over its documents. Rates have the 95% interval of their paired difference from the teacher's."""
+    found = {"share": row["cache_bytes"] / teacher["cache_bytes"], "kl": statistics.mean(row["kl"])}
+    for name, tasks in (("recall", ("keys", "serials", "records")), ("copying", ("copy",))):
+        own, theirs = rates(row, tasks), rates(teacher, tasks)
+        differences = [ours - other for ours, other in zip(own, theirs, strict=True)]
+        margin = stats.sem(differences) * stats.t.ppf(0.975, len(own) - 1)
+        found[name] = f"{100 * statistics.mean(own):.0f}" + f" ± {100 * margin:.0f}" * (row is not teacher)
+    return row | found
+
+
+def on_documents(teacher, length):
+    found = by_method(rows("documents"), teacher, length)
+    labels = {"teacher": "teacher"} | {name: label for name, (label, *_) in METHODS.items()}
+    ordered = sorted(found, key=lambda name: -found[name]["cache_bytes"])
+    return {labels[name]: beside_teacher(found[name], found["teacher"]) for name in ordered}
+
+
+def rivals():
+    return table(on_documents(*PANELS[0]), ON_DOCUMENTS)
+
+
+def at_64k():
+    return table(on_documents(PANELS[0][0], 65536), ON_DOCUMENTS)
+
+
+def small_rivals():
+    return table(on_documents(*PANELS[1]), ON_DOCUMENTS)
+
+
+def stretch():
+    teacher = figures("ideas", method="teacher")
+    ideas = {"default": "`keep_tokens=0.087`", "short_window": "`keep_tokens=0.094, window=128`"}
+    ideas["low_budgets"] = "0.087, polished at 0.04 to 0.3"
+    lines = {label: figures("ideas", idea=idea) for idea, label in ideas.items()}
+    lines = {label: beside_teacher(row, teacher) for label, row in ({"teacher": teacher} | lines).items()}
+    return table(lines, [*ON_DOCUMENTS, CHAT_KL])
+
+
+def large_teachers():
+    found = {"8B in 16 GB": figures("large_teacher", max_memory="16GB")}
+    found["32B in 79 GiB"] = figures("large_teacher", shape="32b")
+    for row in found.values():
+        row |= {"whole": sum(row["whole_seconds"].values()), "peak": max(row["peak_gb"].values())}
+    times = [(stage, f"whole_seconds.{stage}", ",") for stage in ("sampling", "survey", "alignment", "polish")]
+    return table(found, [*times, ("in all, s", "whole", ","), ("peak, GB", "peak", ".1f")])
 
 
 def stages():
     inits = ("copy", "align_only", "taylor_only", "taylor")
     lines = {f"`{init}`, unpolished": token_wise(f"tokens_unpolished_{init}", 1) for init in inits}
-    return table(lines | {"`taylor`": token_wise("tokens", 1)}, [PPL_4K, KL_8K, CHAT_KL])
-
-
-def rivals():
-    found = {row["method"]: row for row in rows("rivals")}
-    whole, lines = found["teacher"]["cache_bytes"], {}
-    for name, row in sorted(found.items(), key=lambda each: each[1]["kl"]):
-        counts = {task: outcomes.count("1") for task, outcomes in row["recall"].items()}
-        label = "teacher" if name == "teacher" else METHODS[name][0]
-        lines[label] = row | counts | {"share": row["cache_bytes"] / whole}
-    recall = [("key", "passkey", "d"), *((TASKS[task], task, "d") for task in ("multikey", "records"))]
-    columns = [("cache", "share", ".1%"), ("KL", "kl", ".4f"), ("PPL", "perplexity", ".1f"), *recall]
-    return table(lines, columns)
+    lines["`taylor`, the default"] = token_wise("tokens", 1)
+    lines["no state, and its bytes in tokens"] = token_wise("tokens_no_state", 1)
+    return table(lines, [PPL_4K, KL_8K, CHAT_KL])
 
 
 def compared(file, baseline, cases):
