@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -40,7 +40,7 @@ def _unpacked_weights(packed: PreTrainedModel) -> dict[str, Tensor]:
     except ImportError as error:
         raise ImportError("A teacher in GPTQ or AWQ needs: pip install -U gptqmodel optimum") from error
 
-    def matrix(linear: nn.Module) -> Tensor:
+    def matrix(linear: Any) -> Tensor:
         if isinstance(linear, AWQuantLinear):
             return dequantize_gemm(linear.qweight, linear.qzeros, linear.scales, linear.bits, linear.group_size)
         return linear.dequantize_weight()
