@@ -44,7 +44,7 @@ def register() -> None:
         def is_mm_prefix_lm(self, supports_multimodal: bool = True) -> bool:
             from hf_hybrid_gdn.serve.vllm.media import sees_whole_pictures
 
-            return supports_multimodal and PICTURES in self.get_architectures() and sees_whole_pictures(self.hf_config)
+            return supports_multimodal and sees_whole_pictures(self.hf_config) and PICTURES in self.get_architectures()
 
     class CheckBeforeWorkersStart(VerifyAndUpdateConfig):
         @staticmethod

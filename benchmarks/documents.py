@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_gdn import plan
+from hf_hybrid_gdn.data.passkeys import COLOURS
 from hf_hybrid_gdn.evaluation.spans import KINDS, span_of
 from hf_hybrid_gdn.evaluation.tasks import NOUNS
 from hf_hybrid_gdn.utils.templates import opening_tokens
@@ -27,7 +28,6 @@ from hf_hybrid_gdn.utils.templates import opening_tokens
 ENDING = 256
 # Two of the nouns are never asked about, so that no answer follows from the others.
 ASKED, AN_ENDING = 20, 10
-COLOURS = ("red", "blue", "green", "yellow", "black", "white", "brown", "purple")
 SPANS, SPAN, GIVEN = 8, 96, 4
 # Nothing is planted so near the end that it could still be in a window.
 UNPLANTED = 512

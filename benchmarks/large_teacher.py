@@ -118,7 +118,6 @@ def main():
         "polish": seconds["polish"]
         + statistics.mean(step_seconds["polish"][-ROUND:]) * (whole.polish_steps - short.polish_steps),
     }
-    print(seconds, peaks, scaled, flush=True)
     if arguments.sampling_steps:
         scaled["sampling"] = sampling_seconds(teacher, whole, arguments.sampling_steps, options.memory_cap(0))
 

@@ -67,6 +67,11 @@ BUDGETS = {
 }
 
 
+def state_bytes(config):
+    """Of one key-value head, in fp32."""
+    return 4 * config.head_dim**2
+
+
 class Student(Whole):
     def __init__(self, model):
         super().__init__(model)
@@ -74,7 +79,7 @@ class Student(Whole):
 
     def cache_bytes(self, cache):
         config = self.model.config
-        states = 4 * config.head_dim**2 * config.num_key_value_heads * len(config.converted_layers)
+        states = state_bytes(config) * config.num_key_value_heads * len(config.converted_layers)
         return self.sizes.cache_bytes(cache.get_seq_length()) - states * config.window_only
 
 
@@ -107,10 +112,9 @@ def share_text():
 
 def share_for_equal_bytes(config, length):
     """The `keep_tokens` at which a student with no state holds as many bytes after `length` tokens as with one."""
-    state_bytes = 4 * config.head_dim**2
     entry_bytes = 2 * (config.head_dim * config.cache_bits // 8 + 2)
     closed_tokens = length - TokenWiseMixer.exact_tokens(config)
-    return config.keep_tokens + state_bytes / entry_bytes / closed_tokens
+    return config.keep_tokens + state_bytes(config) / entry_bytes / closed_tokens
 
 
 def budgets(name, config, names, longest):

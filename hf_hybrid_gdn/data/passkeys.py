@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..utils.templates import Tokenizer, opening_tokens
 
-_COLOURS = ("red", "blue", "green", "yellow", "black", "white", "brown", "purple")
+COLOURS = ("red", "blue", "green", "yellow", "black", "white", "brown", "purple")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def passkey_probe(
     tokenizer: Tokenizer, filler: Tensor, length: int, depth: float, keys: int, generator: torch.Generator
 ) -> Probe:
     """`length` tokens that state `keys` five-digit keys and ask for the one at `depth`."""
-    colours = [_COLOURS[i] for i in torch.randperm(len(_COLOURS), generator=generator)[:keys]]
+    colours = [COLOURS[i] for i in torch.randperm(len(COLOURS), generator=generator)[:keys]]
     names = ["pass key"] if keys == 1 else [f"{colour} pass key" for colour in colours]
     values = torch.randint(10_000, 100_000, (keys,), generator=generator).tolist()
     depths = [depth, *torch.rand(keys - 1, generator=generator).tolist()]
