@@ -15,9 +15,14 @@ from rivals_report import METHODS, PANELS, by_method
 from rows import read_rows
 from scipy import stats
 
+from hf_hybrid_gdn.experiments.noisy_recall.experiment import read_results
+from hf_hybrid_gdn.experiments.noisy_recall.report import table_rows
+
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _MARKED = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"
 
 # Each column's title, the path to its figure in a row, and the figure's format.
 PPL, PPL_4K = ("PPL", "ppl", ".2f"), ("PPL 4K", "ppl_4k", ".2f")
@@ -42,7 +47,7 @@ BUDGETS = {
 
 
 def rows(file, **wanted):
-    found = read_rows(ROOT / f"benchmarks/results/{file}.jsonl")
+    found = read_rows(RESULTS / f"{file}.jsonl")
     return [row for row in found if all(row.get(key) == value for key, value in wanted.items())]
 
 
@@ -85,7 +90,7 @@ def budgets():
 
 def larger():
     lines = {}
-    for teacher in ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"):
+    for teacher in (SMOLLM3, GRANITE):
         own, theirs = (figures("quality_larger", teacher=teacher, run=run) for run in ("tokens", "teacher"))
         lines[teacher.split("/")[-1]] = own | {"theirs": theirs}
     perplexities = [("teacher's PPL 32K", "theirs.by_position.all", ".3f"), ("student's", "by_position.all", ".3f")]
@@ -93,9 +98,8 @@ def larger():
 
 
 def granite():
-    teacher = "ibm-granite/granite-4.0-350m"
     runs = {"teacher": "teacher", "student": "tokens"}
-    lines = {label: figures("quality_larger", teacher=teacher, run=run) for label, run in runs.items()}
+    lines = {label: figures("quality_larger", teacher=GRANITE, run=run) for label, run in runs.items()}
     return table(lines, [(title, f"{task}_longest", ".0f") for task, title in TASKS.items()])
 
 
@@ -128,7 +132,7 @@ def rivals():
 
 
 def at_64k():
-    return table(on_documents(PANELS[0][0], 65536), ON_DOCUMENTS)
+    return table(on_documents(SMOLLM3, 65536), ON_DOCUMENTS)
 
 
 def small_rivals():
@@ -144,13 +148,21 @@ def stretch():
     return table(lines, [*ON_DOCUMENTS, CHAT_KL])
 
 
-def large_teachers():
-    found = {"8B in 16 GB": figures("large_teacher", max_memory="16GB")}
-    found["32B in 79 GiB"] = figures("large_teacher", shape="32b")
-    for row in found.values():
-        row |= {"whole": sum(row["whole_seconds"].values()), "peak": max(row["peak_gb"].values())}
-    times = [(stage, f"whole_seconds.{stage}", ",") for stage in ("sampling", "survey", "alignment", "polish")]
-    return table(found, [*times, ("in all, s", "whole", ","), ("peak, GB", "peak", ".1f")])
+def conversions():
+    found = {
+        "SmolLM2-135M, on two CPU cores": figures("quality_cpu", run="tokens_quick"),
+        "SmolLM2-135M": token_wise("tokens", 1),
+        "granite-4.0-350m, on a shared card": figures("quality_larger", teacher=GRANITE, run="tokens"),
+        "SmolLM3-3B, on a shared card": figures("quality_larger", teacher=SMOLLM3, run="tokens"),
+        "Qwen3-8B's shape": figures("scale", recipe="standard_heads"),
+    }
+    found = {label: row | {"peak": row.get("device_gb")} for label, row in found.items()}
+    for label, wanted in (("8B in 16 GB", {"max_memory": "16GB"}), ("32B in 79 GiB", {"shape": "32b"})):
+        row = figures("large_teacher", **wanted)
+        seconds = row["whole_seconds"] | {"total": sum(row["whole_seconds"].values())}
+        found[label] = {"seconds": seconds, "peak": max(row["peak_gb"].values())}
+    times = [(stage, f"seconds.{stage}", ",.0f") for stage in ("sampling", "survey", "alignment", "polish", "total")]
+    return table(found, [*times, ("peak, GB", "peak", ".1f")])
 
 
 def stages():
@@ -262,7 +274,7 @@ def pure():
         return {path: statistics.mean(row[path] for row in found if path in row) for _, path, _ in columns}
 
     distilled = figures("distillation", run="ours")
-    lines = {"teacher": mean("teacher"), "`standard`": mean("standard"), "the control": mean("control")}
+    lines = {"teacher": mean("teacher"), "`standard`": mean("standard")}
     return table(lines | {"before distillation": distilled["converted"], "after it": distilled}, columns)
 
 
@@ -274,13 +286,25 @@ def selection():
 
 
 def phases():
-    teachers = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-4.0-350m")
+    teachers = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", GRANITE)
     lines = []
     for init in ("copy", "zero_gate", "taylor_only", "align_only", "taylor"):
         found = [figures("quality_gpu", run=f"paper_{init}")]
         found += [figures("paper_larger", run=f"paper_{init}", teacher=teacher) for teacher in teachers]
         lines.append([f"`{init}`", *(f"{row['ppl']:,.0f}" for row in found)])
     return markdown(["`init`", "SmolLM2-135M", "SmolLM2-1.7B", "granite-4.0-350m"], lines)
+
+
+def noisy_recall():
+    pairs = collections.defaultdict(list)
+    for setting, memory, _, accuracy, solved, _, published in table_rows(read_results(RESULTS / "recall")):
+        pairs[memory, setting].append((f"{accuracy} ({solved})", published))
+    lines = [
+        [setting, memory, plain, orthogonal, their_plain, their_orthogonal]
+        for (memory, setting), [(plain, their_plain), (orthogonal, their_orthogonal)] in pairs.items()
+    ]
+    header = ["vocabulary / length", "memory", "plain", "orthogonal", "Tambde's plain", "Tambde's orthogonal"]
+    return markdown(header, lines)
 
 
 def census():
