@@ -28,7 +28,8 @@ class RelaxedMixer(TokenWiseMixer):
     """A token-wise mixer that holds its own share logits. Without gradients it runs as it will in the student.
 
     Attributes:
-        own_counts: `Settings.counts`, which the student's configuration will give.
+        own_counts: `Settings.counts`. Unlike the student's, they follow a plain sigmoid, so that even the fullest heads
+            learn the scores and the state that they need at a smaller budget.
         drawn: This step's shares [KV], and a table of noise with the place [1] from which to read it.
     """
 

@@ -47,6 +47,17 @@ def test_the_counts_fill_the_budget_in_the_order_of_the_logits(seed):
     assert sum(ranked) == int(share * 20 * min(window, 128))
 
 
+def test_a_head_that_would_drop_only_a_few_tokens_keeps_them_all():
+    shares = torch.tensor([0.99, 0.95, 0.03, 0.02, 0.01, 0.0001, 0.0001, 0.0001])
+    (counts,) = head_counts([shares.logit().tolist()], 1 / 4 + 1 / 128, 256)
+    assert counts[:2] == (128, 128) and sum(counts[2:]) == 8
+
+
+@pytest.mark.parametrize("keep_tokens", [1 / 16, 15 / 16])
+def test_heads_with_one_logit_keep_equal_counts(keep_tokens):
+    assert head_counts([[2.0] * 4], keep_tokens, 256) == [(128 * keep_tokens,) * 4]
+
+
 @pytest.mark.parametrize("blocks", [1, 2, 7])
 @pytest.mark.parametrize("log_decay", [-0.1, -1e4])
 def test_the_state_after_each_block_is_the_token_loops(blocks, log_decay):

@@ -7,7 +7,7 @@ it and the sinks exactly. An older block has been closed: each key-value head ha
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +18,8 @@ Array = TypeVar("Array", Tensor, np.ndarray)
 BLOCK = 128
 # A head whose share logit is this, or minus this, keeps all of its tokens or none.
 FIXED_LOGIT = 30.0
+# A copy fails at the first token that the heads which recall have dropped, and a plain sigmoid always drops a few.
+_STRETCH = 1.1
 
 
 class Settings(NamedTuple):
@@ -70,20 +72,27 @@ class Settings(NamedTuple):
         return of_first + (blocks - only_sinks - 1).clip(min=0) * (self.block - counts)
 
 
-def threshold(logits: Tensor, share: Tensor | float, steps: int = 18) -> Tensor:
-    """What to subtract from `logits` for their sigmoids to have the mean `share` along the last dimension."""
+def threshold(
+    logits: Tensor, share: Tensor | float, steps: int = 18, squash: Callable[[Tensor], Tensor] = torch.sigmoid
+) -> Tensor:
+    """What to subtract from `logits` for their `squash` to have the mean `share` along the last dimension."""
     low, high = logits.amin(-1, keepdim=True) - 12, logits.amax(-1, keepdim=True) + 12
     for _ in range(steps):
         middle = (low + high) / 2
-        keeps_too_many = (logits - middle).sigmoid().mean(-1, keepdim=True) > share
+        keeps_too_many = squash(logits - middle).mean(-1, keepdim=True) > share
         low, high = middle.where(keeps_too_many, low), high.where(keeps_too_many, middle)
     return (low + high) / 2
+
+
+def _stretched_sigmoid(logits: Tensor) -> Tensor:
+    return (_STRETCH * logits.sigmoid()).clamp_max(1)
 
 
 @functools.lru_cache(maxsize=64)
 def _apportioned(logits: tuple[float, ...], keep_tokens: float, block: int) -> list[int]:
     exact = torch.tensor(logits, dtype=torch.float64, device="cpu")
-    wanted = block * (exact - threshold(exact, keep_tokens, steps=60)).sigmoid()
+    offset = threshold(exact, keep_tokens, steps=60, squash=_stretched_sigmoid)
+    wanted = block * _stretched_sigmoid(exact - offset)
     counts = wanted.floor().clamp_max(block - 1)
     # By largest remainder, so that the cache's size does not depend on how the shares are spread.
     spare = math.floor(keep_tokens * block * len(logits) + 1e-6) - int(counts.sum())
@@ -92,7 +101,10 @@ def _apportioned(logits: tuple[float, ...], keep_tokens: float, block: int) -> l
 
 
 def head_counts(share_logits: Sequence[Sequence[float]], keep_tokens: float, window: int) -> list[tuple[int, ...]]:
-    """`Settings.counts` for each layer. A head's share is sigmoid(logit - t), with one t that gives `keep_tokens`."""
+    """`Settings.counts` for each layer.
+
+    A head's share is the stretched sigmoid of (its logit - t), with one t for all heads that gives `keep_tokens`.
+    """
     logits = tuple(itertools.chain.from_iterable(share_logits))
     counts = iter(_apportioned(logits, keep_tokens, min(BLOCK, window)) if logits else ())
     return [tuple(itertools.islice(counts, len(layer))) for layer in share_logits]
