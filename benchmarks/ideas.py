@@ -65,6 +65,7 @@ def main():
     protocol = Protocol(
         AutoTokenizer.from_pretrained(arguments.teacher), text, lambada, 48, teacher, FACT_SEEDS["valid"]
     )
+    tensors, about = load_documents(arguments.documents)
 
     for idea in arguments.ideas:
         changes = dict(IDEAS[idea])
@@ -74,7 +75,7 @@ def main():
         sizes = {idea: BUDGETS["stretch"]} | ({"short_window": SHORT_WINDOW} if idea == "default" else {})
         for name, size in sizes.items():
             student.config.update(size)
-            row, _ = score(Student(student), *load_documents(arguments.documents))
+            row, _ = score(Student(student), tensors, about)
             row |= {"idea": name, "chat": protocol.measure(student, "chat")}
             append_row(arguments.out, row | usual if name == idea else row)
         del student
