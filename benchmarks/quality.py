@@ -77,6 +77,10 @@ class Student(Whole):
         super().__init__(model)
         self.sizes = Sizes.of(model.config, torch.bfloat16)
 
+    def continued(self, cache, endings, start):
+        cache.batch_repeat_interleave(len(endings))
+        return self.model(endings, cache=cache, use_cache=True).logits
+
     def cache_bytes(self, cache):
         config = self.model.config
         states = state_bytes(config) * config.num_key_value_heads * len(config.converted_layers)
@@ -192,13 +196,14 @@ def main():
     protocol = Protocol(
         tokenizer, text, lambada, arguments.trials, teacher, FACT_SEEDS[arguments.split], arguments.longest
     )
+    documents = [load_documents(path) for path in arguments.documents]
     for name, seed in itertools.product(arguments.runs, arguments.seeds):
         student = converted(name, seed, teacher, arguments)
         for label, changes in budgets(name, student.config, arguments.budgets, protocol.longest(student)).items():
             student.config.update(changes | {"recurrence_backend": arguments.backend})
             row = {"teacher": arguments.teacher, "run": label, "seed": seed, "split": arguments.split}
-            for path in arguments.documents:
-                append_row(arguments.out, row | score(Student(student), *load_documents(path))[0])
+            for tensors, about in documents:
+                append_row(arguments.out, row | score(Student(student), tensors, about)[0])
             if arguments.measures:
                 row |= protocol.score(student, arguments.measures)
                 row |= {"trials": arguments.trials, "dtype": arguments.dtype, "longest": protocol.longest(student)}

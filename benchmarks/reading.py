@@ -1,21 +1,17 @@
 """Scores a way of holding a cache on the documents that documents.py wrote. It needs nothing of the package."""
 
 import collections
-import copy
 import json
 
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 # A CPU computes in fp32, but its caches are counted in bf16 all the same.
 BYTES_AN_ELEMENT = 2
-# cuDNN plans anew for every length.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Whole:
@@ -27,6 +23,21 @@ class Whole:
     def prefill(self, context):
         return self.model.model(input_ids=context, use_cache=True).past_key_values
 
+    def continued(self, cache, endings, start):
+        """The logits [E, T, V] of `endings` [E, T], each of which follows the `start` tokens behind `cache`.
+
+        They stand in one row, masked from one another, since a long cache is too large to be held for each.
+        """
+        count, length = endings.shape
+        causal = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+        mask = F.pad(torch.block_diag(*[causal] * count), (cache.get_seq_length(), 0), value=True)
+        # A cache that has dropped tokens no longer knows how many there were.
+        positions = start + torch.arange(length, device=DEVICE).repeat(1, count)
+        output = self.model(
+            endings.reshape(1, -1), attention_mask=mask[None, None], past_key_values=cache, position_ids=positions
+        )
+        return output.logits.view(count, length, -1)
+
     def cache_bytes(self, cache):
         return sum(BYTES_AN_ELEMENT * (layer.keys.numel() + layer.values.numel()) for layer in cache.layers)
 
@@ -37,24 +48,12 @@ def load_documents(path):
         return {name: file.get_tensor(name) for name in file.keys()}, json.loads(file.metadata()["about"])  # noqa: SIM118
 
 
-def read(method, context, endings):
-    """The logits [E, T - 1, V] for all but the first token of each of the `endings` [E, T], and the cache's bytes."""
-    cache, logits = method.prefill(context[None]), []
-    # A cache that has dropped tokens no longer knows how many there were.
-    positions = torch.arange(endings.shape[1] - 1, device=DEVICE)[None] + len(context)
-    for ending in endings:
-        own = copy.deepcopy(cache)
-        logits.append(method.model(ending[None, :-1], past_key_values=own, position_ids=positions).logits)
-    return torch.cat(logits), method.cache_bytes(cache)
-
-
 def _marks(hits, answers):
     """A 1 for each answer that greedy decoding would give whole, so that methods can be compared in pairs."""
     return "".join(str(int(hits[answers == number].all())) for number in range(1, int(answers.max()) + 1))
 
 
 @torch.no_grad()
-@sdpa_kernel(_ATTENTION)
 def score(method, tensors, about):
     """A row with a figure for each document, and the logits on the documents' own endings.
 
@@ -67,7 +66,10 @@ def score(method, tensors, about):
     row, own_logits = collections.defaultdict(list), []
     for number in tqdm(range(len(tensors["context"]))):
         context, endings, answers = (tensors[name][number].to(DEVICE) for name in ("context", "endings", "answers"))
-        logits, cache_bytes = read(method, context, endings)
+        cache = method.prefill(context[None])
+        cache_bytes = method.cache_bytes(cache)
+        logits = method.continued(cache, endings[:, :-1], len(context))
+        del cache
         own_logits.append(logits[0].cpu())
 
         found, targets, answers = logits.float().log_softmax(-1), endings[:, 1:], answers[:, 1:]

@@ -73,12 +73,12 @@ class Pressed(Whole):
         return entries * 2 * BYTES_AN_ELEMENT * cache.layers[0].keys.shape[-1]
 
 
-class Rounded:
+class Rounded(Whole):
     """Another method, whose cache is then rounded."""
 
     def __init__(self, method, rounding):
+        super().__init__(method.model)
         self.method = method
-        self.model = method.model
         self.rounding = rounding
 
     def prefill(self, context):
