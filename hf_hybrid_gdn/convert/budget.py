@@ -28,8 +28,12 @@ def sampling_bytes(config: HybridGDNConfig, recipe: Recipe, itemsize: int) -> in
 def end_to_end_bytes(config: HybridGDNConfig, trained: int, tokens: int) -> dict[str, int]:
     """Beside the teacher's weights, to train `trained` weights on `tokens` at once, for each plan for activations."""
     inner = max(config.hidden_size, config.num_attention_heads * config.head_dim)
+    pure_mixer = 160 * inner
+    # Its window, gates and state are held for each key-value head, so ungrouped heads need far more.
+    token_wise_mixer = 120 * inner + 160 * config.num_key_value_heads * config.head_dim
     # Gemma 3n states a size for each layer.
-    per_block = tokens * (160 * inner + 8 * int(np.max(config.intermediate_size)))
+    mlp = 8 * int(np.max(config.intermediate_size))
+    per_block = tokens * (max(pure_mixer, token_wise_mixer) + mlp)
     block_inputs = 2 * tokens * config.hidden_size * config.num_hidden_layers
     fixed = _TRAINED_BYTES * trained + _LOGIT_BYTES
     return {
