@@ -2,7 +2,8 @@
 
     python benchmarks/ideas.py STUDENT valid.safetensors --out ideas.jsonl
 
-documents.py writes that file, with `--length 65536 --split valid`.
+documents.py writes that file, with `--length 65536 --split valid`. Every idea starts from the shares as they were
+trained, and `flatter_shares` is the default student.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from reading import DEVICE, DTYPE, load_documents, score
 from rows import append_row
 
 from hf_hybrid_gdn import HybridGDNForCausalLM
+from hf_hybrid_gdn.convert.methods.token_wise import SHARE_SPREAD
 from hf_hybrid_gdn.model.ops.token_wise import settings
 
 # The share of 64K tokens that fits, in 4 bits, in the bytes of 128 exact ones.
@@ -26,10 +28,10 @@ def scaled_shares(config, factor):
 
 # Each gives the changes to a student's configuration.
 IDEAS = {
-    "default": lambda config: {},
+    "as_trained": lambda config: {},
     "plain_sigmoid": lambda config: {},
     "sharper_shares": lambda config: scaled_shares(config, 1.5),
-    "flatter_shares": lambda config: scaled_shares(config, 0.7),
+    "flatter_shares": lambda config: scaled_shares(config, SHARE_SPREAD),
     "short_window": lambda config: {"window": 128, "keep_tokens": config.keep_tokens + _HALF_A_WINDOW},
     "weaker_state": lambda config: {"far_limit": 512},
     "stronger_state": lambda config: {"far_limit": 8192},
@@ -47,6 +49,7 @@ def main():
 
     student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=DTYPE, **BUDGETS[arguments.budget])
     student.to(DEVICE)
+    student.config.update(scaled_shares(student.config, 1 / SHARE_SPREAD))
     tensors, about = load_documents(arguments.documents)
     for idea in arguments.ideas:
         stretch = 1.0 if idea == "plain_sigmoid" else settings._STRETCH

@@ -89,6 +89,19 @@ def test_the_heads_that_matter_get_the_cache():
     assert (shares > 0.7).nonzero().tolist() == [[0, 1], [2, 0]] and shares.mean() == 0.25
 
 
+def test_the_students_shares_are_flatter_than_those_that_were_trained(monkeypatch):
+    def counts():
+        config = convert(init="taylor_only").config
+        # Blocks of 8 are too coarse to show it.
+        config.update({"window": 128})
+        return torch.tensor(config.kept_counts())
+
+    saved = counts()
+    monkeypatch.setattr(token_wise, "SHARE_SPREAD", 1)
+    trained = counts()
+    assert trained.min() < saved.min() and saved.max() < trained.max() and saved.sum() == trained.sum()
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @torch.no_grad()
 def test_the_soft_layer_with_a_hard_choice_is_the_students(family, monkeypatch):

@@ -46,6 +46,8 @@ _START_TOKENS = 8192
 _REPEATS_WITHOUT_WORDS = 0.75
 # Training trusts the state ever more with the length. That holds on the teacher's samples, but not on real documents.
 _FAR_LIMIT = 2048
+# A factor on the learned share logits. Real documents need more of the emptier heads than the teacher's short samples.
+SHARE_SPREAD = 0.7
 
 
 class TokenWise(Method):
@@ -129,7 +131,8 @@ class TokenWise(Method):
     ) -> Keywords:
         logits = {index: [0.0] * teacher.num_key_value_heads for index in full_attention_layers(teacher)}
         for index, mixer in mixers.items():
-            logits[index] = [round(logit, 4) for logit in cast(RelaxedMixer, mixer).share.bias.tolist()]
+            learned = cast(RelaxedMixer, mixer).share.bias.tolist()
+            logits[index] = [round(SHARE_SPREAD * logit, 4) for logit in learned]
         return self._fields(teacher, logits, self.keep_tokens)
 
     def write_text(
