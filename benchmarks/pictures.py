@@ -19,7 +19,7 @@ from hf_hybrid_gdn.evaluation.cache_size import bytes_held
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ("grace_hopper.jpg", "Minduka_Present_Blue_Pack.png", "logo2.png")
-PLOTS = ("benchmarks/results/recall/curves.png", "model_cards/tokens/passage.png", "model_cards/tokens/half_lives.png")
+PLOTS = ("benchmarks/results/recall/curves.png", "model_cards/granite/passage.png", "model_cards/granite/layers.png")
 QUESTIONS = (
     "Can you describe these images?",
     "Is there a person in any of these? What are they wearing?",

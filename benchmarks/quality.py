@@ -57,11 +57,10 @@ RUNS = {
 }
 # It can only be taken from --students, where `hybrid-gdn distill` has put it.
 MADE_ELSEWHERE = ("tokens_distilled",)
-# What a token-wise student is loaded with. In `all_4bit` it drops nothing, and is no more than a 4-bit cache.
+# What a token-wise student is loaded with.
 BUDGETS = {
     "usual": {"keep_tokens": 1 / 4},
     **{f"one_in_{count}": {"keep_tokens": 1 / count} for count in (2, 8, 16)},
-    "all_4bit": {"keep_tokens": 1},
     # With heads of 128 at 64K, the whole cache is then a thirty-second of the teacher's.
     "stretch": {"keep_tokens": 0.087},
 }

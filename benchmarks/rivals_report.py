@@ -11,16 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from rows import read_rows
 
-# Each method's label, marker and colour. The teacher is the yardstick and has no point.
-METHODS = {
-    "tokens": ("the student", "*", "C3"),
+# Each rival's label, marker and colour. The teacher is the yardstick and has no point.
+RIVALS = {
     "fp8": ("fp8 cache", "P", "C0"),
     "grouped_4bit": ("4.5-bit cache", ">", "C1"),
     "grouped_2bit": ("2.5-bit cache", "<", "C2"),
     "kvzip": ("KVzip", "o", "C4"),
     "kvzip_4bit": ("KVzip in 4 bits", "X", "C5"),
 }
-PANELS = [("HuggingFaceTB/SmolLM3-3B", 32768), ("HuggingFaceTB/SmolLM2-135M-Instruct", 8192)]
+BUDGETS = {"tokens_one_in_2": "1/2", "tokens": "1/4", "tokens_one_in_8": "1/8", "tokens_one_in_16": "1/16"}
+TEACHER, LENGTH = "HuggingFaceTB/SmolLM3-3B", 32768
 
 
 def by_method(rows, teacher, length):
@@ -29,20 +29,22 @@ def by_method(rows, teacher, length):
 
 
 def draw(rows):
-    figure, points = Figure(figsize=(8.5, 3.2), layout="constrained"), {}
-    panels = figure.subplots(1, len(PANELS), sharey=True)
-    for panel, (teacher, length) in zip(panels, PANELS, strict=True):
-        found = by_method(rows, teacher, length)
-        for name, (label, marker, colour) in METHODS.items():
-            if row := found.get(name):
-                share, kl = row["cache_bytes"] / found["teacher"]["cache_bytes"], statistics.mean(row["kl"])
-                (points[label],) = panel.plot(share, kl, marker, color=colour, markersize=15 if marker == "*" else 7)
-        panel.set(title=f"{teacher.split('/')[-1]} at {length // 1024}K", yscale="log")
-        panel.set(xlabel="cache, of the teacher's", xlim=(0, 0.55))
-        panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    panels[0].set_ylabel("KL from the teacher (lower is better)")
-    panels[0].yaxis.set_major_formatter("{x:g}")
-    figure.legend(points.values(), points, loc="outside right center", frameon=False)
+    found = by_method(rows, TEACHER, LENGTH)
+    whole = found["teacher"]["cache_bytes"]
+    points = {name: (row["cache_bytes"] / whole, statistics.mean(row["kl"])) for name, row in found.items()}
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    sizes, divergences = zip(*(points[run] for run in BUDGETS), strict=True)
+    axes.plot(sizes, divergences, "*-", color="C3", markersize=13, label="the student, by keep_tokens")
+    for run, label in BUDGETS.items():
+        axes.annotate(label, points[run], xytext=(7, 3), textcoords="offset points", color="C3")
+    for name, (label, marker, colour) in RIVALS.items():
+        axes.plot(*points[name], marker, color=colour, markersize=7, label=label)
+    axes.set(title=f"{TEACHER.split('/')[-1]} at {LENGTH // 1024}K", yscale="log", xlim=(0, 0.55))
+    axes.set(xlabel="cache, of the teacher's", ylabel="KL from the teacher (lower is better)")
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(frameon=False)
     return figure
 
 

@@ -11,7 +11,7 @@ import re
 import statistics
 from pathlib import Path
 
-from rivals_report import METHODS, PANELS, by_method
+from rivals_report import BUDGETS, RIVALS, by_method
 from rows import read_rows
 from scipy import stats
 
@@ -23,27 +23,13 @@ RESULTS = ROOT / "benchmarks/results"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _MARKED = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each column's title, the path to its figure in a row, and the figure's format.
 PPL, PPL_4K = ("PPL", "ppl", ".2f"), ("PPL 4K", "ppl_4k", ".2f")
 LAMBADA = ("LAMBADA", "lambada", ".1f")
-CHAT_KL, CHAT_AGREEMENT = ("chat KL", "chat.kl", ".4f"), ("same next token, %", "chat.agreement", ".1f")
-KL_8K = ("KL 8K", "kl_longest", ".4f")
-ON_DOCUMENTS = [
-    ("cache", "share", ".1%"),
-    ("KL", "kl", ".4f"),
-    ("recall, %", "recall", ""),
-    ("copying, %", "copying", ""),
-]
-CACHE = [("cache at 8K", "cache_8k", ".1%"), ("its growth", "growth", ".1%")]
-TASKS = {"passkey": "key", "multikey": "one of four keys", "multiquery": "three keys"}
-TASKS |= {"multivalue": "a fourth value", "common_words": "common words", "records": "records"}
-BUDGETS = {
-    "`keep_tokens=1`, a plain 4-bit cache": ("tokens_all_4bit", 1),
-    "**`keep_tokens=1/4`, the default**": ("tokens", 1 / 4),
-    "`keep_tokens=1/8`": ("tokens_one_in_8", 1 / 8),
-    "`keep_tokens=1/16`": ("tokens_one_in_16", 1 / 16),
-}
+CHAT_KL, CACHE = ("chat KL", "chat.kl", ".4f"), ("cache", "share", ".1%")
+ON_DOCUMENTS = [("KL", "kl", ".4f"), ("recall, %", "recall", ""), ("copying, %", "copying", "")]
 
 
 def rows(file, **wanted):
@@ -63,44 +49,21 @@ def cell(row, path, form):
 
 
 def markdown(header, lines):
-    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (header, *lines)]
+    lines = ["| " + " | ".join(map(str, line)) + " |" for line in (header, *lines)]
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:], ""])
 
 
+def cells(row, columns):
+    return [cell(row, path, form) for _, path, form in columns]
+
+
+def titles(columns):
+    return [title for title, _, _ in columns]
+
+
 def table(labelled_rows, columns):
-    lines = [[label, *(cell(row, path, form) for _, path, form in columns)] for label, row in labelled_rows.items()]
-    return markdown(["", *(title for title, _, _ in columns)], lines)
-
-
-def token_wise(run, seed=0):
-    return figures("quality_gpu", run=run, seed=seed, backend="triton")
-
-
-def by_budget():
-    teacher = figures("quality_gpu", run="teacher", dtype="bfloat16") | {"cache_8k": 1, "growth": 1}
-    students = {label: token_wise(run) | figures("sizes", keep_tokens=kept) for label, (run, kept) in BUDGETS.items()}
-    return {"teacher, in bf16": teacher} | students
-
-
-def budgets():
-    on_cpu = figures("quality_cpu", run="tokens_quick") | figures("sizes", keep_tokens=1 / 4)
-    students = by_budget() | {"the default, converted on a CPU": on_cpu}
-    return table(students, [*CACHE, PPL_4K, KL_8K, CHAT_KL])
-
-
-def larger():
-    lines = {}
-    for teacher in (SMOLLM3, GRANITE):
-        own, theirs = (figures("quality_larger", teacher=teacher, run=run) for run in ("tokens", "teacher"))
-        lines[teacher.split("/")[-1]] = own | {"theirs": theirs}
-    perplexities = [("teacher's PPL 32K", "theirs.by_position.all", ".3f"), ("student's", "by_position.all", ".3f")]
-    return table(lines, [*perplexities, CHAT_KL, CHAT_AGREEMENT])
-
-
-def granite():
-    runs = {"teacher": "teacher", "student": "tokens"}
-    lines = {label: figures("quality_larger", teacher=GRANITE, run=run) for label, run in runs.items()}
-    return table(lines, [(title, f"{task}_longest", ".0f") for task, title in TASKS.items()])
+    lines = [[label, *cells(row, columns)] for label, row in labelled_rows.items()]
+    return markdown(["", *titles(columns)], lines)
 
 
 def rates(row, tasks):
@@ -122,36 +85,65 @@ def beside_teacher(row, teacher):
 
 def on_documents(teacher, length):
     found = by_method(rows("documents"), teacher, length)
-    labels = {"teacher": "teacher"} | {name: label for name, (label, *_) in METHODS.items()}
-    ordered = sorted(found, key=lambda name: -found[name]["cache_bytes"])
-    return {labels[name]: beside_teacher(found[name], found["teacher"]) for name in ordered}
+    return {name: beside_teacher(row, found["teacher"]) for name, row in found.items()}
+
+
+def beside_rivals(teacher, length, student):
+    found = on_documents(teacher, length)
+    lines = {"teacher": found["teacher"]}
+    lines |= {label: found[name] for name, (label, *_) in RIVALS.items() if name in found}
+    return table(lines | {"**the student**": found[student]}, [CACHE, *ON_DOCUMENTS])
 
 
 def rivals():
-    return table(on_documents(*PANELS[0]), ON_DOCUMENTS)
+    return beside_rivals(SMOLLM3, 32768, "tokens")
 
 
-def at_64k():
-    return table(on_documents(SMOLLM3, 65536), ON_DOCUMENTS)
+def cpu_rivals():
+    return beside_rivals(SMOLLM2, 8192, "tokens_quick")
 
 
-def small_rivals():
-    return table(on_documents(*PANELS[1]), ON_DOCUMENTS)
+def budgets():
+    columns, lines = [CACHE, *ON_DOCUMENTS], []
+    for name, teacher, lengths in (("3B", SMOLLM3, (8, 32, 64)), ("granite", GRANITE, (32,))):
+        for length in lengths:
+            found = on_documents(teacher, 1024 * length)
+            labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | {"tokens_stretch": "0.087"}
+            lines += [[label, *cells(found[run], columns)] for run, label in labels.items() if run in found]
+    return markdown(["", *titles(columns)], lines)
+
+
+def chats():
+    columns = [("PPL 32K", "by_position.all", ".3f"), CHAT_KL, ("long answers' KL", "long_chat.kl", ".4f")]
+    lines = []
+    for name, teacher in (("3B", SMOLLM3), ("granite", GRANITE)):
+        for run, label in ({"teacher": f"**{name}**"} | BUDGETS).items():
+            lines.append([label, *cells(figures("quality_larger", teacher=teacher, run=run), columns)])
+    return markdown(["", *titles(columns)], lines)
 
 
 def stretch():
     teacher = figures("ideas", method="teacher")
-    ideas = {"default": "`keep_tokens=0.087`", "short_window": "`keep_tokens=0.094, window=128`"}
-    ideas["low_budgets"] = "0.087, polished at 0.04 to 0.3"
-    lines = {label: figures("ideas", idea=idea) for idea, label in ideas.items()}
-    lines = {label: beside_teacher(row, teacher) for label, row in ({"teacher": teacher} | lines).items()}
-    return table(lines, [*ON_DOCUMENTS, CHAT_KL])
+    ideas = {
+        "flatter_shares": "the default",
+        "as_trained": "shares as trained",
+        "plain_sigmoid": "and without the 1.1",
+        "sharper_shares": "their logits times 1.5",
+        "short_window": "`window=128`, and more tokens",
+        "weaker_state": "`far_limit=512`",
+        "stronger_state": "`far_limit=8192`",
+    }
+    lines = {"teacher": beside_teacher(teacher, teacher)}
+    for idea, label in ideas.items():
+        granite_kl = statistics.mean(figures("ideas", teacher=GRANITE, idea=idea)["kl"])
+        lines[label] = beside_teacher(figures("ideas", teacher=SMOLLM3, idea=idea), teacher) | {"granite": granite_kl}
+    return table(lines, [*ON_DOCUMENTS, ("granite's KL", "granite", ".4f")])
 
 
 def conversions():
     found = {
         "SmolLM2-135M, on two CPU cores": figures("quality_cpu", run="tokens_quick"),
-        "SmolLM2-135M": token_wise("tokens", 1),
+        "SmolLM2-135M": figures("quality_gpu", run="tokens"),
         "granite-4.0-350m, on a shared card": figures("quality_larger", teacher=GRANITE, run="tokens"),
         "SmolLM3-3B, on a shared card": figures("quality_larger", teacher=SMOLLM3, run="tokens"),
         "Qwen3-8B's shape": figures("scale", recipe="standard_heads"),
@@ -166,11 +158,14 @@ def conversions():
 
 
 def stages():
-    inits = ("copy", "align_only", "taylor_only", "taylor")
-    lines = {f"`{init}`, unpolished": token_wise(f"tokens_unpolished_{init}", 1) for init in inits}
-    lines["`taylor`, the default"] = token_wise("tokens", 1)
-    lines["no state, and its bytes in tokens"] = token_wise("tokens_no_state", 1)
-    return table(lines, [PPL_4K, KL_8K, CHAT_KL])
+    runs = {f"tokens_unpolished_{init}": f"`{init}`" for init in ("copy", "align_only", "taylor_only", "taylor")}
+    runs |= {"tokens": "`taylor`, polished: the default", "tokens_no_state": "polished, with no state"}
+    documents, lines = on_documents(SMOLLM3, 32768), {}
+    for run, label in runs.items():
+        lines[label] = documents[run] | figures("quality_larger", teacher=SMOLLM3, run=run)
+        for row in rows("ideas", run=run):
+            lines[label]["validation"] = statistics.mean(row["kl"])
+    return table(lines, [*ON_DOCUMENTS, CHAT_KL, ("KL, 64K validation", "validation", ".4f")])
 
 
 def compared(file, baseline, cases):
@@ -217,11 +212,11 @@ def vllm_decoding():
     for length in (32768, 8192, 2048, 1024):
         found = served(str(length))
         rates = {name: row["tokens_per_second"] for name, row in found.items()}
-        cells = [
+        shown = [
             f"{rates[name]:,} ({found[name]['sequences']})" if name in found else ""
             for name in ("bf16", "fp8", "int4_per_token_head", "student")
         ]
-        lines.append([f"{length // 1024}K", *cells, *(f"{rates['student'] / rates[x]:.2f}" for x in ("bf16", "fp8"))])
+        lines.append([f"{length // 1024}K", *shown, *(f"{rates['student'] / rates[x]:.2f}" for x in ("bf16", "fp8"))])
     return markdown(["", "bf16 cache", "fp8 cache", "4-bit cache", "student", "times bf16", "times fp8"], lines)
 
 
@@ -229,8 +224,8 @@ def vllm_requests():
     lines = []
     for workload in ("long prompts", "shared prefix", "mixed lengths"):
         found = [served(workload)[name] for name in ("bf16", "fp8", "student")]
-        cells = [f"{row['median_ttft_ms'] / 1e3:.1f} s; {row['total_token_throughput']:,.0f}" for row in found]
-        lines.append([workload, *cells])
+        shown = [f"{row['median_ttft_ms'] / 1e3:.1f} s; {row['total_token_throughput']:,.0f}" for row in found]
+        lines.append([workload, *shown])
     return markdown(["", "bf16 cache", "fp8 cache", "student"], lines)
 
 
@@ -250,20 +245,6 @@ def vllm_agreement():
         lines[label] = row | {"same": f"{row['same_tokens']} of {row['tokens']}"}
     columns = [("same token", "same", ""), ("mean error", "mean_error", ".4f"), ("largest", "worst_error", ".3f")]
     return table(lines, columns)
-
-
-def questions():
-    arms = {"exact": "`keep_tokens=1, cache_bits=16`", "usual": "the default", "small": "`keep_tokens=1/16`"}
-    arms["shuffled"] = "the same, with shuffled gates"
-    exact = figures("questions", arm="exact")
-    lines = [["teacher", f"{exact['questions']['teacher']:.1%}", "", "", exact["copy"][0], exact["turns"][0], ""]]
-    for arm, label in arms.items():
-        row = figures("questions", arm=arm)
-        marks, (low, high) = row["questions"], row["questions"]["difference_interval"]
-        difference, changed = f"{100 * low:+.0f} to {100 * high:+.0f}", f"{marks['lost']}; {marks['gained']}"
-        gate = "passes" if row["passed"] else "fails"
-        lines.append([label, f"{marks['student']:.1%}", difference, changed, row["copy"][1], row["turns"][1], gate])
-    return markdown(["", "right", "difference, points", "lost; gained", "copy", "turns", "`max_loss=5%`"], lines)
 
 
 def pure():
