@@ -46,7 +46,7 @@ _START_TOKENS = 8192
 _REPEATS_WITHOUT_WORDS = 0.75
 # Training trusts the state ever more with the length. That holds on the teacher's samples, but not on real documents.
 _FAR_LIMIT = 2048
-# A factor on the learned share logits. Real documents need more of the emptier heads than the teacher's short samples.
+# A factor on the learned share logits. On real long documents, flatter shares than training finds lose less.
 SHARE_SPREAD = 0.7
 
 
