@@ -53,17 +53,10 @@ def markdown(header, lines):
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:], ""])
 
 
-def cells(row, columns):
-    return [cell(row, path, form) for _, path, form in columns]
-
-
-def titles(columns):
-    return [title for title, _, _ in columns]
-
-
 def table(labelled_rows, columns):
-    lines = [[label, *cells(row, columns)] for label, row in labelled_rows.items()]
-    return markdown(["", *titles(columns)], lines)
+    """`labelled_rows` are pairs, since a label can repeat."""
+    lines = [[label, *(cell(row, path, form) for _, path, form in columns)] for label, row in labelled_rows]
+    return markdown(["", *(title for title, _, _ in columns)], lines)
 
 
 def rates(row, tasks):
@@ -92,7 +85,8 @@ def beside_rivals(teacher, length, student):
     found = on_documents(teacher, length)
     lines = {"teacher": found["teacher"]}
     lines |= {label: found[name] for name, (label, *_) in RIVALS.items() if name in found}
-    return table(lines | {"**the student**": found[student]}, [CACHE, *ON_DOCUMENTS])
+    lines["**the student**"] = found[student]
+    return table(lines.items(), [CACHE, *ON_DOCUMENTS])
 
 
 def rivals():
@@ -104,13 +98,13 @@ def cpu_rivals():
 
 
 def budgets():
-    columns, lines = [CACHE, *ON_DOCUMENTS], []
+    lines = []
     for name, teacher, lengths in (("3B", SMOLLM3, (8, 32, 64)), ("granite", GRANITE, (32,))):
         for length in lengths:
             found = on_documents(teacher, 1024 * length)
             labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | {"tokens_stretch": "0.087"}
-            lines += [[label, *cells(found[run], columns)] for run, label in labels.items() if run in found]
-    return markdown(["", *titles(columns)], lines)
+            lines += [(label, found[run]) for run, label in labels.items() if run in found]
+    return table(lines, [CACHE, *ON_DOCUMENTS])
 
 
 def chats():
@@ -118,8 +112,8 @@ def chats():
     lines = []
     for name, teacher in (("3B", SMOLLM3), ("granite", GRANITE)):
         for run, label in ({"teacher": f"**{name}**"} | BUDGETS).items():
-            lines.append([label, *cells(figures("quality_larger", teacher=teacher, run=run), columns)])
-    return markdown(["", *titles(columns)], lines)
+            lines.append((label, figures("quality_larger", teacher=teacher, run=run)))
+    return table(lines, columns)
 
 
 def stretch():
@@ -137,7 +131,7 @@ def stretch():
     for idea, label in ideas.items():
         granite_kl = statistics.mean(figures("ideas", teacher=GRANITE, idea=idea)["kl"])
         lines[label] = beside_teacher(figures("ideas", teacher=SMOLLM3, idea=idea), teacher) | {"granite": granite_kl}
-    return table(lines, [*ON_DOCUMENTS, ("granite's KL", "granite", ".4f")])
+    return table(lines.items(), [*ON_DOCUMENTS, ("granite's KL", "granite", ".4f")])
 
 
 def conversions():
@@ -154,7 +148,7 @@ def conversions():
         seconds = row["whole_seconds"] | {"total": sum(row["whole_seconds"].values())}
         found[label] = {"seconds": seconds, "peak": max(row["peak_gb"].values())}
     times = [(stage, f"seconds.{stage}", ",.0f") for stage in ("sampling", "survey", "alignment", "polish", "total")]
-    return table(found, [*times, ("peak, GB", "peak", ".1f")])
+    return table(found.items(), [*times, ("peak, GB", "peak", ".1f")])
 
 
 def stages():
@@ -165,7 +159,7 @@ def stages():
         lines[label] = documents[run] | figures("quality_larger", teacher=SMOLLM3, run=run)
         for row in rows("ideas", run=run):
             lines[label]["validation"] = statistics.mean(row["kl"])
-    return table(lines, [*ON_DOCUMENTS, CHAT_KL, ("KL, 64K validation", "validation", ".4f")])
+    return table(lines.items(), [*ON_DOCUMENTS, CHAT_KL, ("KL, 64K validation", "validation", ".4f")])
 
 
 def compared(file, baseline, cases):
@@ -244,7 +238,7 @@ def vllm_agreement():
         label += ", for the teacher" * (row["model_type"] != "hybrid_gdn")
         lines[label] = row | {"same": f"{row['same_tokens']} of {row['tokens']}"}
     columns = [("same token", "same", ""), ("mean error", "mean_error", ".4f"), ("largest", "worst_error", ".3f")]
-    return table(lines, columns)
+    return table(lines.items(), columns)
 
 
 def pure():
@@ -256,14 +250,15 @@ def pure():
 
     distilled = figures("distillation", run="ours")
     lines = {"teacher": mean("teacher"), "`standard`": mean("standard")}
-    return table(lines | {"before distillation": distilled["converted"], "after it": distilled}, columns)
+    lines |= {"before distillation": distilled["converted"], "after it": distilled}
+    return table(lines.items(), columns)
 
 
 def selection():
     runs = {"`kl`": "quick", "`uniform`": "quick_uniform", "`ga_s2`": "quick_ga_s2", "`ppl`": "quick_ppl"}
     runs |= {"`kl`, `keep=0.5`": "quick_keep_50", "`kl`, `keep=0.75`": "quick_keep_75"}
     lines = {label: figures("quality_cpu", run=run) for label, run in runs.items()}
-    return table(lines, [PPL, PPL_4K, ("key at 1K", "key_1k", ".0f")])
+    return table(lines.items(), [PPL, PPL_4K, ("key at 1K", "key_1k", ".0f")])
 
 
 def phases():
