@@ -18,7 +18,6 @@ from hf_hybrid_gdn.convert.start import far, survey
 from hf_hybrid_gdn.convert.start.sensitivity import fisher_information
 from hf_hybrid_gdn.evaluation.measures import text_scores
 from hf_hybrid_gdn.model.ops.layout import TokenLayout
-from hf_hybrid_gdn.model.ops.token_wise import settings as layer_settings
 from hf_hybrid_gdn.teachers.capture import capture_layers
 from hf_hybrid_gdn.teachers.teacher import Teacher
 from tests import families, tiny
@@ -52,10 +51,7 @@ def test_the_bare_call_gives_a_token_wise_student_in_the_teachers_precision(tmp_
     assert student.dtype == torch.bfloat16 and student.config.far_limit == 512
 
 
-def test_each_stage_brings_the_student_closer_and_the_teacher_stays_bit_for_bit(monkeypatch):
-    # The shares are as in training. In blocks of 8, the one token that the stretch moves outweighs a whole stage.
-    monkeypatch.setattr(layer_settings, "_STRETCH", 1)
-    monkeypatch.setattr(layer_settings, "_apportioned", layer_settings._apportioned.__wrapped__)
+def test_each_stage_brings_the_student_closer_and_the_teacher_stays_bit_for_bit():
     copied, started, aligned, polished = (
         convert(init="copy"),
         convert(init="taylor_only"),
