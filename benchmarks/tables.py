@@ -23,7 +23,9 @@ RESULTS = ROOT / "benchmarks/results"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _MARKED = re.compile(r"(?P<start><!-- table: (?P<name>\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2, LARGE_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# Each teacher's name in the tables, and the lengths of its documents in K.
+TEACHERS = {SMOLLM3: ("3B", (8, 32, 64)), LARGE_SMOLLM2: ("1.7B", (8,)), GRANITE: ("granite", (32,))}
 
 # Each column's title, the path to its figure in a row, and the figure's format.
 PPL, PPL_4K = ("PPL", "ppl", ".2f"), ("PPL 4K", "ppl_4k", ".2f")
@@ -99,7 +101,7 @@ def cpu_rivals():
 
 def budgets():
     lines = []
-    for name, teacher, lengths in (("3B", SMOLLM3, (8, 32, 64)), ("granite", GRANITE, (32,))):
+    for teacher, (name, lengths) in TEACHERS.items():
         for length in lengths:
             found = on_documents(teacher, 1024 * length)
             labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | {"tokens_stretch": "0.087"}
@@ -108,9 +110,9 @@ def budgets():
 
 
 def chats():
-    columns = [("PPL 32K", "by_position.all", ".3f"), CHAT_KL, ("long answers' KL", "long_chat.kl", ".4f")]
+    columns = [("long PPL", "by_position.all", ".3f"), CHAT_KL, ("long answers' KL", "long_chat.kl", ".4f")]
     lines = []
-    for name, teacher in (("3B", SMOLLM3), ("granite", GRANITE)):
+    for teacher, (name, _) in TEACHERS.items():
         for run, label in ({"teacher": f"**{name}**"} | BUDGETS).items():
             lines.append((label, figures("quality_larger", teacher=teacher, run=run)))
     return table(lines, columns)
@@ -262,11 +264,10 @@ def selection():
 
 
 def phases():
-    teachers = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", GRANITE)
     lines = []
     for init in ("copy", "zero_gate", "taylor_only", "align_only", "taylor"):
         found = [figures("quality_gpu", run=f"paper_{init}")]
-        found += [figures("paper_larger", run=f"paper_{init}", teacher=teacher) for teacher in teachers]
+        found += [figures("paper_larger", run=f"paper_{init}", teacher=teacher) for teacher in (LARGE_SMOLLM2, GRANITE)]
         lines.append([f"`{init}`", *(f"{row['ppl']:,.0f}" for row in found)])
     return markdown(["`init`", "SmolLM2-135M", "SmolLM2-1.7B", "granite-4.0-350m"], lines)
 
