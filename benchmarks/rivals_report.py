@@ -18,6 +18,8 @@ RIVALS = {
     "grouped_2bit": ("2.5-bit cache", "<", "C2"),
     "kvzip": ("KVzip", "o", "C4"),
     "kvzip_4bit": ("KVzip in 4 bits", "X", "C5"),
+    "ada_snapkv": ("SnapKV", "s", "C7"),
+    "ada_snapkv_4bit": ("SnapKV in 4 bits", "D", "C9"),
 }
 BUDGETS = {"tokens_one_in_2": "1/2", "tokens": "1/4", "tokens_one_in_8": "1/8", "tokens_one_in_16": "1/16"}
 TEACHER, LENGTH = "HuggingFaceTB/SmolLM3-3B", 32768
