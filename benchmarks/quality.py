@@ -38,6 +38,7 @@ RUNS = {
     "tokens": TOKENS,
     "tokens_quick": {"recipe": "quick"},
     "tokens_no_state": TOKENS,
+    "tokens_no_gap": {"recipe": Recipe.named("standard_heads", polish_reach=0)},
     **{
         f"tokens_unpolished_{init}": UNPOLISHED | {"init": init}
         for init in ("copy", "taylor_only", "align_only", "taylor")
@@ -63,6 +64,7 @@ BUDGETS = {
     **{f"one_in_{count}": {"keep_tokens": 1 / count} for count in (2, 8, 16)},
     # With heads of 128 at 64K, the whole cache is then a thirty-second of the teacher's.
     "stretch": {"keep_tokens": 0.087},
+    "stretch_far": {"keep_tokens": 0.087, "far_limit": 8192},
 }
 
 
@@ -126,7 +128,9 @@ def budgets(name, config, names, longest):
         return {name: {"keep_tokens": share_for_equal_bytes(config, longest)}}
     if not config.has_learned_shares:
         return {name: {}}
-    return {f"{name}_{each}".removesuffix("_usual"): BUDGETS[each] for each in names}
+    # One student takes each budget in turn, so none may inherit the limit of the one before.
+    saved = {"far_limit": config.far_limit}
+    return {f"{name}_{each}".removesuffix("_usual"): saved | BUDGETS[each] for each in names}
 
 
 def converted(name, seed, teacher, arguments):

@@ -100,11 +100,12 @@ def cpu_rivals():
 
 
 def budgets():
+    stretches = {"tokens_stretch": "0.087", "tokens_stretch_far": "0.087, `far_limit=8192`"}
     lines = []
     for teacher, (name, lengths) in TEACHERS.items():
         for length in lengths:
             found = on_documents(teacher, 1024 * length)
-            labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | {"tokens_stretch": "0.087"}
+            labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | stretches
             lines += [(label, found[run]) for run, label in labels.items() if run in found]
     return table(lines, [CACHE, *ON_DOCUMENTS])
 
@@ -155,13 +156,18 @@ def conversions():
 
 def stages():
     runs = {f"tokens_unpolished_{init}": f"`{init}`" for init in ("copy", "align_only", "taylor_only", "taylor")}
-    runs |= {"tokens": "`taylor`, polished: the default", "tokens_no_state": "polished, with no state"}
+    runs |= {
+        "tokens": "`taylor`, polished: the default",
+        "tokens_no_gap": "with `polish_reach=0`",
+        "tokens_no_state": "with no state",
+    }
     documents, lines = on_documents(SMOLLM3, 32768), {}
     for run, label in runs.items():
         lines[label] = documents[run] | figures("quality_larger", teacher=SMOLLM3, run=run)
         for row in rows("ideas", run=run):
-            lines[label]["validation"] = statistics.mean(row["kl"])
-    return table(lines.items(), [*ON_DOCUMENTS, CHAT_KL, ("KL, 64K validation", "validation", ".4f")])
+            lines[label]["validation"] = {name: statistics.mean(row[name]) for name in ("kl", "answer_loss")}
+    on_validation = [("KL at 64K", "validation.kl", ".4f"), ("answers' loss", "validation.answer_loss", ".3f")]
+    return table(lines.items(), [*ON_DOCUMENTS, CHAT_KL, *on_validation])
 
 
 def compared(file, baseline, cases):
