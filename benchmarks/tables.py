@@ -11,7 +11,7 @@ import re
 import statistics
 from pathlib import Path
 
-from rivals_report import BUDGETS, RIVALS, by_method
+from rivals_report import BUDGETS, RECALL_TASKS, RIVALS, by_method, rates
 from rows import read_rows
 from scipy import stats
 
@@ -61,16 +61,10 @@ def table(labelled_rows, columns):
     return markdown(["", *(title for title, _, _ in columns)], lines)
 
 
-def rates(row, tasks):
-    """The share right in each document."""
-    each = ["".join(marks) for marks in zip(*(row[task] for task in tasks), strict=True)]
-    return [marks.count("1") / len(marks) for marks in each]
-
-
 def beside_teacher(row, teacher):
     """A row's figures over its documents. Rates have the 95% interval of their paired difference from the teacher's."""
     found = {"share": row["cache_bytes"] / teacher["cache_bytes"], "kl": statistics.mean(row["kl"])}
-    for name, tasks in (("recall", ("keys", "serials", "records")), ("copying", ("copy",))):
+    for name, tasks in (("recall", RECALL_TASKS), ("copying", ("copy",))):
         own, theirs = rates(row, tasks), rates(teacher, tasks)
         differences = [ours - other for ours, other in zip(own, theirs, strict=True)]
         margin = stats.sem(differences) * stats.t.ppf(0.975, len(own) - 1)
