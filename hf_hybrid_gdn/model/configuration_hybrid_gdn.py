@@ -20,7 +20,7 @@ from .checkpoint.remote_code import AUTO_MAP, write_remote_code
 from .checkpoint.versions import FORMAT_VERSION, check_version, version_1_teacher
 from .ops.backends import BACKENDS
 from .ops.token_wise.settings import FIXED_LOGIT, head_counts
-from .options import check_cache_bits, check_choice, check_keep_tokens, check_sizes, check_window
+from .options import check_cache_bits, check_choice, check_far_limit, check_keep_tokens, check_sizes, check_window
 
 READOUTS = ("plain", "orthogonal")
 # Fields that describe a checkpoint as a whole. The student has its own, and the teacher's would mislead.
@@ -177,8 +177,7 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError(f"`readout_fade` is a share from 0 to 1, not {self.readout_fade}.")
         if self.window is not None and min(self.window, self.window_sinks) < 1:
             raise ValueError("`window` and `window_sinks` must be at least 1. For pure GDN layers set window=None.")
-        if self.far_limit is not None and self.far_limit < 1:
-            raise ValueError(f"`far_limit` is a count of tokens, 1 or more, or None; not {self.far_limit}.")
+        check_far_limit(self.far_limit)
         if self.kept_heads is not None and self.window is None:
             raise ValueError("The heads that are not in `kept_heads` attend to a window: set `window` too.")
         self.check_budget()
@@ -222,10 +221,17 @@ class HybridGDNConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: object) -> PreTrainedConfig:
+        # Transformers comes here with any model's configuration, and with an empty one if the folder has none.
+        if not config_dict.keys() & {"format_version", "teacher_config"}:
+            raise ValueError(
+                "There is no config.json of a student here. Give a saved student's folder or Hub id, or convert a "
+                "teacher with `from_teacher`."
+            )
         # A later format may change a field's type, and that error would come first and say nothing useful.
         check_version(config_dict.get("format_version", FORMAT_VERSION))
         check_sizes(config_dict)
         # Transformers would set these after all checks.
+        check_far_limit(kwargs.get("far_limit"))
         checks: dict[str, Callable[[object], float]]
         checks = {"keep_tokens": check_keep_tokens, "cache_bits": check_cache_bits, "window": check_window}
         given = {name: kwargs.pop(name) for name in checks if name in kwargs}

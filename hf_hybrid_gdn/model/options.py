@@ -66,6 +66,11 @@ def check_window(window: object, context: float = math.inf) -> int:
     return int(window)
 
 
+def check_far_limit(far_limit: object) -> None:
+    if far_limit is not None and (not isinstance(far_limit, int) or far_limit < 1):
+        raise ValueError(f"`far_limit` is a count of tokens, 1 or more, or None; not {far_limit!r}.")
+
+
 def check_sizes(fields: Mapping[str, object], name: str = "The configuration") -> None:
     """Refuse sizes that no model has, for which memory would be taken before any weight is compared with them."""
     for field, value in fields.items():

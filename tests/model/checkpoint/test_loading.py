@@ -94,6 +94,21 @@ def test_a_newer_format_is_refused(tmp_path, model):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_a_folder_that_is_no_student_is_refused(tmp_path):
+    tiny.teacher().save_pretrained(tmp_path / "teacher")
+    for folder in (tmp_path / "teacher", tmp_path):
+        with pytest.raises(ValueError, match=r"no config\.json of a student.*from_teacher"):
+            HybridGDNForCausalLM.from_pretrained(folder)
+
+
+def test_a_far_limit_given_at_loading_is_checked(tmp_path, model):
+    model.save_pretrained(tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, far_limit=8192).config.far_limit == 8192
+    for bad in (0, -5, "8K"):
+        with pytest.raises(ValueError, match="`far_limit` is a count of tokens"):
+            AutoModelForCausalLM.from_pretrained(tmp_path, far_limit=bad)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
