@@ -177,7 +177,6 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError(f"`readout_fade` is a share from 0 to 1, not {self.readout_fade}.")
         if self.window is not None and min(self.window, self.window_sinks) < 1:
             raise ValueError("`window` and `window_sinks` must be at least 1. For pure GDN layers set window=None.")
-        check_far_limit(self.far_limit)
         if self.kept_heads is not None and self.window is None:
             raise ValueError("The heads that are not in `kept_heads` attend to a window: set `window` too.")
         self.check_budget()
@@ -189,7 +188,8 @@ class HybridGDNConfig(PreTrainedConfig):
             raise ValueError("`window_only` leaves only the window: set `window` too.")
 
     def check_budget(self) -> None:
-        """Refuse a `keep_tokens`, `cache_bits` or `window` that this student cannot run with."""
+        """Refuse a `keep_tokens`, `cache_bits`, `window` or `far_limit` that this student cannot run with."""
+        check_far_limit(self.far_limit)
         if self.share_logits is None:
             if self.keep_tokens is not None or self.cache_bits is not None:
                 raise ValueError(

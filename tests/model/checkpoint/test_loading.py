@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -107,6 +108,14 @@ def test_a_far_limit_given_at_loading_is_checked(tmp_path, model):
     for bad in (0, -5, "8K"):
         with pytest.raises(ValueError, match="`far_limit` is a count of tokens"):
             AutoModelForCausalLM.from_pretrained(tmp_path, far_limit=bad)
+
+
+def test_a_far_limit_set_after_loading_is_checked(model):
+    # As vLLM applies --hf-overrides.
+    config = copy.deepcopy(model.config)
+    config.update({"far_limit": 0})
+    with pytest.raises(ValueError, match="`far_limit` is a count of tokens"):
+        HybridGDNForCausalLM(config)
 
 
 @pytest.mark.parametrize(
