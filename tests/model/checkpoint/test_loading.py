@@ -104,7 +104,8 @@ def test_a_folder_that_is_no_student_is_refused(tmp_path):
 
 def test_a_far_limit_given_at_loading_is_checked(tmp_path, model):
     model.save_pretrained(tmp_path)
-    assert AutoModelForCausalLM.from_pretrained(tmp_path, far_limit=8192).config.far_limit == 8192
+    for limit in (8192, None):
+        assert AutoModelForCausalLM.from_pretrained(tmp_path, far_limit=limit).config.far_limit == limit
     for bad in (0, -5, "8K"):
         with pytest.raises(ValueError, match="`far_limit` is a count of tokens"):
             AutoModelForCausalLM.from_pretrained(tmp_path, far_limit=bad)
