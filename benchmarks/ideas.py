@@ -2,8 +2,8 @@
 
     python benchmarks/ideas.py STUDENT valid.safetensors --out ideas.jsonl
 
-documents.py writes that file, with `--length 65536 --split valid`. Every idea starts from the shares as they were
-trained, and `flatter_shares` is the default student.
+documents.py writes that file, with `--length 65536 --split valid`. Every idea changes one thing in the student as it
+was saved.
 """
 
 import argparse
@@ -22,18 +22,17 @@ from hf_hybrid_gdn.model.ops.token_wise import settings
 _HALF_A_WINDOW = 0.007
 
 
-def scaled_shares(config, factor):
-    return {"share_logits": [[factor * logit for logit in layer] for layer in config.share_logits]}
+def trained_shares(config):
+    return {"share_logits": [[logit / SHARE_SPREAD for logit in layer] for layer in config.share_logits]}
 
 
 # Each gives the changes to a student's configuration.
 IDEAS = {
-    "as_trained": lambda config: {},
+    "as_saved": lambda config: {},
+    "trained_shares": trained_shares,
     "plain_sigmoid": lambda config: {},
-    "sharper_shares": lambda config: scaled_shares(config, 1.5),
-    "flatter_shares": lambda config: scaled_shares(config, SHARE_SPREAD),
     "short_window": lambda config: {"window": 128, "keep_tokens": config.keep_tokens + _HALF_A_WINDOW},
-    "weaker_state": lambda config: {"far_limit": 512},
+    "weaker_state": lambda config: {"far_limit": 2048},
     "stronger_state": lambda config: {"far_limit": 8192},
 }
 
@@ -49,7 +48,6 @@ def main():
 
     student = HybridGDNForCausalLM.from_pretrained(arguments.student, dtype=DTYPE, **BUDGETS[arguments.budget])
     student.to(DEVICE)
-    student.config.update(scaled_shares(student.config, 1 / SHARE_SPREAD))
     tensors, about = load_documents(arguments.documents)
     for idea in arguments.ideas:
         stretch = 1.0 if idea == "plain_sigmoid" else settings._STRETCH

@@ -64,7 +64,7 @@ BUDGETS = {
     **{f"one_in_{count}": {"keep_tokens": 1 / count} for count in (2, 8, 16)},
     # With heads of 128 at 64K, the whole cache is then a thirty-second of the teacher's.
     "stretch": {"keep_tokens": 0.087},
-    "stretch_far": {"keep_tokens": 0.087, "far_limit": 8192},
+    "early_limit": {"keep_tokens": 1 / 4, "far_limit": 2048},
 }
 
 

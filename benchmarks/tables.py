@@ -94,12 +94,11 @@ def cpu_rivals():
 
 
 def budgets():
-    stretches = {"tokens_stretch": "0.087", "tokens_stretch_far": "0.087, `far_limit=8192`"}
     lines = []
     for teacher, (name, lengths) in TEACHERS.items():
         for length in lengths:
             found = on_documents(teacher, 1024 * length)
-            labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | stretches
+            labels = {"teacher": f"**{name}, {length}K**"} | BUDGETS | {"tokens_stretch": "0.087"}
             lines += [(label, found[run]) for run, label in labels.items() if run in found]
     return table(lines, [CACHE, *ON_DOCUMENTS])
 
@@ -116,26 +115,31 @@ def chats():
 def stretch():
     teacher = figures("ideas", method="teacher")
     ideas = {
-        "flatter_shares": "the default",
-        "as_trained": "shares as trained",
-        "plain_sigmoid": "and without the 1.1",
-        "sharper_shares": "their logits times 1.5",
+        "as_saved": "the default",
+        "trained_shares": "shares as trained",
+        "plain_sigmoid": "without the 1.1",
         "short_window": "`window=128`, and more tokens",
-        "weaker_state": "`far_limit=512`",
+        "weaker_state": "`far_limit=2048`",
         "stronger_state": "`far_limit=8192`",
     }
+
+    def for_granite(row):
+        recall = 100 * statistics.mean(rates(row, RECALL_TASKS))
+        return {"granite": {"kl": statistics.mean(row["kl"]), "recall": recall}}
+
     lines = {"teacher": beside_teacher(teacher, teacher)}
     for idea, label in ideas.items():
-        granite_kl = statistics.mean(figures("ideas", teacher=GRANITE, idea=idea)["kl"])
-        lines[label] = beside_teacher(figures("ideas", teacher=SMOLLM3, idea=idea), teacher) | {"granite": granite_kl}
-    return table(lines.items(), [*ON_DOCUMENTS, ("granite's KL", "granite", ".4f")])
+        lines[label] = beside_teacher(figures("ideas", teacher=SMOLLM3, idea=idea), teacher)
+        lines[label] |= for_granite(figures("ideas", teacher=GRANITE, idea=idea))
+    lines["converted with `polish_reach=0`"] = for_granite(figures("ideas_no_gap", teacher=GRANITE))
+    granite = [("granite's KL", "granite.kl", ".4f"), ("its recall, %", "granite.recall", ".0f")]
+    return table(lines.items(), [*ON_DOCUMENTS, *granite])
 
 
 def conversions():
     found = {
         "SmolLM2-135M, on two CPU cores": figures("quality_cpu", run="tokens_quick"),
         "SmolLM2-135M": figures("quality_gpu", run="tokens"),
-        "granite-4.0-350m, on a shared card": figures("quality_larger", teacher=GRANITE, run="tokens"),
         "SmolLM3-3B, on a shared card": figures("quality_larger", teacher=SMOLLM3, run="tokens"),
         "Qwen3-8B's shape": figures("scale", recipe="standard_heads"),
     }
@@ -150,11 +154,8 @@ def conversions():
 
 def stages():
     runs = {f"tokens_unpolished_{init}": f"`{init}`" for init in ("copy", "align_only", "taylor_only", "taylor")}
-    runs |= {
-        "tokens": "`taylor`, polished: the default",
-        "tokens_no_gap": "with `polish_reach=0`",
-        "tokens_no_state": "with no state",
-    }
+    runs |= {"tokens": "`taylor`, polished: the default", "tokens_no_gap": "with `polish_reach=0`"}
+    runs = {f"{run}_early_limit": label for run, label in runs.items()} | {"tokens_no_state": "with no state"}
     documents, lines = on_documents(SMOLLM3, 32768), {}
     for run, label in runs.items():
         lines[label] = documents[run] | figures("quality_larger", teacher=SMOLLM3, run=run)

@@ -48,7 +48,7 @@ class Recipe:
         gate_steps: The small steps in which each head's token scores are fitted to that attention.
         polish_short_length: Unless 0, every other polishing step takes rows of this length, as chats are in use.
         far_limit: In the finished student, the state's logit stops growing once this many tokens have left the window.
-            0 is 2,048, or the length of the longest training row if that is shorter.
+            0 is 4,096 (2,048 with fixed shares), or the length of the longest training row if that is shorter.
         polish_reach: Unless 0, half of the long polishing steps take a single sequence with a gap in the student's
             positions, which then go up to this or to the teacher's context. It teaches recall from that far back.
         origin: Set by `named`: the name, and the fields that were given with it.

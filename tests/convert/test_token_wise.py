@@ -14,6 +14,7 @@ from hf_hybrid_gdn.convert.align import relaxation
 from hf_hybrid_gdn.convert.end_to_end import EndToEnd, behind_attention
 from hf_hybrid_gdn.convert.findings import kept_tokens
 from hf_hybrid_gdn.convert.methods import token_wise
+from hf_hybrid_gdn.convert.options import Options
 from hf_hybrid_gdn.convert.start import far, survey
 from hf_hybrid_gdn.convert.start.sensitivity import fisher_information
 from hf_hybrid_gdn.evaluation.measures import text_scores
@@ -49,6 +50,15 @@ def test_the_bare_call_gives_a_token_wise_student_in_the_teachers_precision(tmp_
     student = HybridGDNForCausalLM.from_teacher(tmp_path, recipe=Recipe(steps=1, ranking_steps=1, gate_steps=1))
     assert (student.config.keep_tokens, student.config.cache_bits, student.config.window) == (0.25, 4, 256)
     assert student.dtype == torch.bfloat16 and student.config.far_limit == 512
+
+
+@pytest.mark.parametrize(
+    ("options", "polish_length", "expected"),
+    [({}, 8192, 4096), ({}, 3000, 3000), ({"keep_heads": 0.25}, 8192, 2048), ({"keep": 0.25, "window": 8}, 8192, 2048)],
+)
+def test_the_usual_far_limit_is_later_with_learned_shares(options, polish_length, expected):
+    recipe = Recipe(polish_steps=1, polish_length=polish_length)
+    assert Options(**options).method.fitted_recipe(recipe).far_limit == expected
 
 
 def test_each_stage_brings_the_student_closer_and_the_teacher_stays_bit_for_bit():

@@ -79,6 +79,8 @@ class FixedShares(TokenWise):
     """Every head is aligned as one that keeps nothing, so a workspace serves any choice of those that keep all."""
 
     advice = "Convert without `keep_heads` and `keep`, which stays closer to the teacher in fewer bytes."
+    # The later limit has been measured only with learned shares, whose states stand in for fewer tokens.
+    far_limit = 2048
 
     def __init__(self, cache_bits: int | None, window: int | None, policy: str) -> None:
         super().__init__(None, 16 if cache_bits is None else cache_bits, window, "kl")

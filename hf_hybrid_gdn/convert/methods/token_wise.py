@@ -44,8 +44,6 @@ _ALIGNED_TOKENS = 28 * 4096
 _START_TOKENS = 8192
 # As for a pure student, whose only practice at recall they are.
 _REPEATS_WITHOUT_WORDS = 0.75
-# Training trusts the state ever more with the length. That holds on the teacher's samples, but not on real documents.
-_FAR_LIMIT = 2048
 # A factor on the learned share logits. On real long documents, flatter shares than training finds lose less.
 SHARE_SPREAD = 0.7
 
@@ -61,6 +59,8 @@ class TokenWise(Method):
     recipes = {"quick": "quick_heads", "standard": "standard_heads"}
     needs_whole_teacher = True
     leaves_teacher_intact = True
+    # Training trusts the state ever more with the length. That holds on the teacher's samples, not on real documents.
+    far_limit = 4096
     advice = "Load it with a larger `keep_tokens`, `cache_bits` or `window`, which needs no new conversion."
     export_obstacle = (
         "it keeps a window and single tokens, which no stock architecture does. Serve it with `hybrid-gdn serve` or "
@@ -90,7 +90,7 @@ class TokenWise(Method):
     def fitted_recipe(self, recipe: Recipe) -> Recipe:
         length = max(recipe.sequence_length, 2 * self.window, self.shortest_row)
         trained_length = max(length, recipe.polish_length if recipe.polish_steps else 0)
-        far_limit = recipe.far_limit or min(trained_length, _FAR_LIMIT)
+        far_limit = recipe.far_limit or min(trained_length, self.far_limit)
         return dataclasses.replace(recipe, sequence_length=length, far_limit=far_limit)
 
     def without_tokenizer(self, recipe: Recipe) -> Recipe:
